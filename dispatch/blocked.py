@@ -1,0 +1,44 @@
+"""The panel-and-update loop, written once for both GPU tiers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+Launch = tuple[Any, int, dict[str, Any]]  # kernel, programs, arguments
+
+
+def factor_blocked(
+    source: torch.Tensor,
+    factor: torch.Tensor,
+    is_panel: Callable[[range], bool],
+    panel: Callable[[torch.Tensor, range], list[Launch]],
+    update: Callable[[torch.Tensor, range, range], Launch],
+) -> Iterator[Launch]:
+    """Halve the columns until they make a panel, which leaves most of the work in a few deep updates.
+
+        | A11     |        L11, L21 := the left half
+        | A21 A22 |        A22 := A22 - L21 L21ᵀ
+                           L22 := the right half
+
+    The first launch to touch a column reads it from `source`. Every launch writes to `factor`.
+    """
+
+    def factor_columns(columns: range) -> Iterator[Launch]:
+        current = source if columns.start == 0 else factor
+        if is_panel(columns):
+            yield from panel(current, columns)
+        else:
+            left, right = halves(columns)
+            yield from factor_columns(left)
+            yield update(current, left, right)
+            yield from factor_columns(right)
+
+    return factor_columns(range(source.shape[-1]))
+
+
+def halves(columns: range) -> tuple[range, range]:
+    """Cut at a multiple of the largest tile that fits, so that only the matrix's own edge has partial tiles."""
+    tile = next(size for size in (256, 128, 64, 32) if size < len(columns))
+    cut = -(-len(columns) // (2 * tile)) * tile
+    return columns[:cut], columns[cut:]

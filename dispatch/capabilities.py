@@ -1,0 +1,72 @@
+"""What a device and the installed Triton can do, as plain data, so that selection can be asked about any GPU."""
+
+import functools
+import importlib
+import re
+from dataclasses import dataclass
+
+import numpy
+import torch
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    backend: str  # "cuda", "hip", or torch's name for any other device type
+    arch: str = ""  # "sm_90", "gfx942"
+    name: str = ""
+    triton: tuple[int, ...] = ()  # major and minor; empty if Triton cannot be imported
+    numpy: tuple[int, ...] = ()
+    interpreted: bool = False  # TRITON_INTERPRET=1
+    import_errors: tuple[tuple[str, str], ...] = ()  # tier, and why its kernels cannot be imported
+
+    @property
+    def sm(self) -> int:
+        """90 for sm_90, and 0 for a device that is not an NVIDIA GPU."""
+        return int(self.arch.removeprefix("sm_")) if self.backend == "cuda" else 0
+
+
+KERNEL_MODULES = {"gluon": "gluon_kernels.ryuko_panel", "triton": "triton_kernels.cholesky.update"}
+
+
+def one_line(error: BaseException) -> str:
+    """Triton's errors quote source code, and the innermost one ends with the cause."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[-1].strip() if lines else ''}"
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def describe(backend: str, arch: str = "", name: str = "") -> Capabilities:
+    """The installed software, on a device that need not be present."""
+    errors = {}
+    for tier, module in KERNEL_MODULES.items():
+        try:
+            importlib.import_module(module)
+        except Exception as error:  # a missing or incompatible Triton can raise anything; it becomes a refusal
+            errors[tier] = one_line(error)
+    version, interpreted = (), False  # type: tuple[int, ...], bool
+    if "triton" not in errors:
+        import triton
+
+        version, interpreted = _release(triton.__version__), triton.knobs.runtime.interpret
+    return Capabilities(backend, arch, name, version, _release(numpy.__version__), interpreted, tuple(errors.items()))
+
+
+def of_arch(arch: str) -> Capabilities:
+    if not re.fullmatch(r"sm_\d{2,3}|gfx[0-9a-f]{3,4}", arch):
+        raise ValueError(f"unknown architecture {arch!r}. Name one like sm_90, sm_100 or gfx942.")
+    return describe("cuda" if arch.startswith("sm_") else "hip", arch)
+
+
+@functools.cache
+def of_device(device: torch.device) -> Capabilities:
+    if device.type != "cuda":
+        return describe(device.type)
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return describe("hip", properties.gcnArchName.split(":")[0], properties.name)
+    return describe("cuda", f"sm_{properties.major}{properties.minor}", properties.name)

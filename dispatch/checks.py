@@ -1,0 +1,67 @@
+"""Refuse bad arguments before anything is written, and report failed matrices. The exception types are torch's."""
+
+import torch
+
+DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+PRECISIONS = ("full",)
+
+
+def check_tensor(op: str, name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{op}: {name} must be a Tensor, not {type(value).__name__}. Convert it with torch.as_tensor.")
+    if value.layout is not torch.strided or value.is_nested:
+        raise NotImplementedError(f"{op}: {name} must be dense, not sparse or nested. Use to_dense(), or unbind it.")
+
+
+def check_arguments(op: str, A: torch.Tensor, upper: bool, precision: str) -> None:
+    check_tensor(op, "A", A)
+    shape = A.shape
+    if len(shape) < 2:
+        raise RuntimeError(f"{op}: A must have at least 2 dimensions, but has shape {tuple(shape)}. Pass (..., n, n).")
+    if shape[-1] != shape[-2]:
+        raise RuntimeError(
+            f"{op}: A must be batches of square matrices, but they are {shape[-2]} by {shape[-1]} matrices. "
+            "The last two dimensions are the matrix: pass (..., n, n)."
+        )
+    if A.dtype not in DTYPES:
+        error = NotImplementedError if A.is_floating_point() or A.is_complex() else RuntimeError
+        raise error(f"{op}: A must be float32, float64, complex64 or complex128, not {A.dtype}. Convert it with to().")
+    if not isinstance(upper, bool):
+        raise TypeError(f"{op}: upper must be a bool, not {type(upper).__name__}. Pass True or False.")
+    if precision not in PRECISIONS:
+        raise ValueError(f"{op}: unknown precision {precision!r}. Pass one of {PRECISIONS}.")
+
+
+def check_out(op: str, name: str, out: torch.Tensor, shape: torch.Size, dtype: torch.dtype, A: torch.Tensor) -> None:
+    """An `out` with no elements may have any shape: it will be resized, as in torch."""
+    check_tensor(op, name, out)
+    if out.dtype != dtype or out.device != A.device or (out.shape != shape and out.numel() > 0):
+        raise RuntimeError(
+            f"{op}: {name} must be {dtype} of shape {tuple(shape)} on {A.device}, but is {out.dtype} of shape "
+            f"{tuple(out.shape)} on {out.device}. Pass such a tensor, or leave out `out`."
+        )
+    if not out.is_contiguous() and _may_overlap_itself(out):
+        raise RuntimeError(f"{op}: elements of {name} may share memory (strides {out.stride()}). Pass a clone of it.")
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{op}: {name} is an inference tensor, which is read-only here. Pass a clone of it.")
+
+
+def _may_overlap_itself(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def check_info(op: str, info: torch.Tensor) -> None:
+    """Synchronises. The text is torch's, word for word, because callers match it."""
+    if info.is_meta or not info.any():
+        return
+    member = int(info.flatten().nonzero()[0])
+    where = f"(Batch element {member}): " if info.dim() else ""
+    raise torch.linalg.LinAlgError(
+        f"linalg.{op}: {where}The factorization could not be completed because the input is not positive-definite "
+        f"(the leading minor of order {int(info.flatten()[member])} is not positive-definite)."
+    )

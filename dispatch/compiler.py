@@ -1,0 +1,130 @@
+"""Compile a launch for any GPU, present or not. This is the only file that uses Triton's compiler interface.
+
+Compiling apart from launching lets a failure choose another tier before anything has run, and lets a warm call
+skip Triton's search for the right variant, which takes longer than the smallest kernels do.
+"""
+
+import re
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from dispatch.blocked import Launch
+from dispatch.capabilities import Capabilities
+from dispatch.problem import ALIGNMENT
+
+POINTER_TYPES = {torch.float16: "*fp16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32"}
+LAUNCHER_KNOWN = ((3, 6), (3, 7), (3, 8), (3, 9))  # releases whose `CompiledKernel.run` takes what `starter` passes
+
+Path = tuple[int, ...]  # a parameter's position, then positions inside tuples
+
+
+class Variant(NamedTuple):
+    """All that the compiler is told. Launches with equal variants share their machine code."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[Path, Any], ...]
+    aligned: tuple[Path, ...]
+    options: tuple[tuple[str, Any], ...]
+
+
+def variant_of(launch: Launch) -> Variant:
+    """Specialise as Triton does, on 1 and on multiples of 16, except that `do_not_specialize` reaches into tuples."""
+    kernel, _, arguments = launch
+    constants: list[tuple[Path, Any]] = []
+    aligned: list[Path] = []
+
+    def type_of(value: Any, path: Path, specialise: bool) -> Any:
+        if isinstance(value, tuple):
+            types = [type_of(item, (*path, index), specialise) for index, item in enumerate(value)]
+            return getattr(value, "_make", tuple)(types)
+        if isinstance(value, torch.Tensor):
+            if value.storage_offset() * value.element_size() % ALIGNMENT == 0:
+                aligned.append(path)
+            return POINTER_TYPES[value.dtype]
+        if isinstance(value, tl.constexpr) or (specialise and value == 1):
+            constants.append((path, getattr(value, "value", value)))
+            return "constexpr"
+        if specialise and value % ALIGNMENT == 0:
+            aligned.append(path)
+        return "i32" if value < 2**31 else "i64"
+
+    def parameter_types() -> Iterator[Any]:
+        for parameter in kernel.params:
+            value = arguments[parameter.name]
+            value = tl.constexpr(value) if parameter.is_constexpr else value
+            yield type_of(value, (parameter.num,), not parameter.do_not_specialize)
+
+    types = tuple(parameter_types())
+    options = {name: value for name, value in arguments.items() if name not in kernel.arg_names}
+    return Variant(kernel, types, tuple(constants), tuple(aligned), tuple(options.items()))
+
+
+def compile_variant(variant: Variant, device: Capabilities) -> CompiledKernel:
+    source_type = ASTSource
+    if variant.kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as source_type
+    signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
+    attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in variant.aligned}
+    if device.backend == "hip":
+        target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
+    else:
+        target = GPUTarget("cuda", device.sm, 32)
+    source = source_type(variant.kernel, signature, dict(variant.constants), attributes)
+    # Fusion is part of the kernels' accuracy, and Triton has announced that it will default to off.
+    return triton.compile(source, target, dict(variant.options, enable_fp_fusion=True))
+
+
+_loaded: dict[tuple[Variant, torch.device], CompiledKernel] = {}
+_lock = threading.Lock()
+
+
+def load(launch: Launch, device: torch.device, capabilities: Capabilities) -> CompiledKernel:
+    """The launch's kernel, ready to run on a GPU of this machine."""
+    key = variant_of(launch), device
+    with _lock:
+        if key not in _loaded:
+            with torch.cuda.device(device):
+                compiled = compile_variant(key[0], capabilities)
+                compiled[1, 1, 1]  # loads the code and checks it against the GPU's limits; launches nothing
+            _loaded[key] = compiled
+        return _loaded[key]
+
+
+def starter(compiled: CompiledKernel, programs: int, capabilities: Capabilities) -> Any:
+    """A function of a stream and the kernel's arguments, with addresses for tensors, that starts the kernel."""
+    if capabilities.triton not in LAUNCHER_KNOWN:
+        ordinary = compiled[programs, 1, 1]
+        return lambda stream, arguments: ordinary(*arguments, stream=stream)
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    return lambda stream, arguments: run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+
+
+class Resources(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+
+def resources_of(compiled: CompiledKernel) -> Resources:
+    """Read from the machine code, so it needs no GPU."""
+    if "cubin" in compiled.asm:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(compiled.asm["cubin"])
+            cubin.flush()
+            report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        fields = r"REG:(\d+)", r"STACK:(\d+)"
+    else:
+        report = compiled.asm["amdgcn"]
+        fields = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
+    registers, spilled = (int(re.findall(field, report)[0]) for field in fields)
+    return Resources(registers, spilled, compiled.metadata.shared)

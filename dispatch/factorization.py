@@ -1,0 +1,97 @@
+"""`cholesky`, `cholesky_ex` and `explain`."""
+
+from typing import NamedTuple
+
+import torch
+
+from dispatch.checks import check_arguments, check_info, check_out
+from dispatch.execution import Options, factor_into, factor_new, is_writable, plan_call
+from dispatch.gradients import Cholesky, is_tracked
+from dispatch.records import Record
+from dispatch.tiers import pinned_tier
+
+
+class CholeskyResult(NamedTuple):
+    L: torch.Tensor
+    info: torch.Tensor
+
+
+def cholesky(
+    A: torch.Tensor,
+    *,
+    upper: bool = False,
+    out: torch.Tensor | None = None,
+    tier: str | None = None,
+    precision: str = "full",
+) -> torch.Tensor:
+    """The factor L with A = L Lᴴ, or with `upper` the factor U with A = Uᴴ U, of each matrix in A of shape (..., n, n).
+
+    Only the named triangle of A is used. `out` may be A itself. `tier` pins "gluon", "triton" or "torch".
+    Raises `torch.linalg.LinAlgError` if a matrix is not positive definite, and synchronises to find that out.
+    """
+    return _factor("cholesky", A, upper, True, out, None, tier, precision)[0]
+
+
+def cholesky_ex(
+    A: torch.Tensor,
+    *,
+    upper: bool = False,
+    check_errors: bool = False,
+    out: tuple[torch.Tensor, torch.Tensor] | None = None,
+    tier: str | None = None,
+    precision: str = "full",
+) -> CholeskyResult:
+    """Like `cholesky`, but returns `(L, info)` and does not synchronise unless `check_errors` is set.
+
+    `info` is 0 for a matrix that was factored, and otherwise the order of its first leading minor that is not
+    positive definite. That matrix's L is meaningless; the others are right.
+    """
+    if out is None:
+        return CholeskyResult(*_factor("cholesky_ex", A, upper, check_errors, None, None, tier, precision))
+    if not isinstance(out, tuple | list) or len(out) != 2 or any(part is None for part in out):
+        raise TypeError(f"cholesky_ex: out must be two tensors, not this {type(out).__name__}. Pass out=(L, info).")
+    return CholeskyResult(*_factor("cholesky_ex", A, upper, check_errors, out[0], out[1], tier, precision))
+
+
+def explain(
+    A: torch.Tensor,
+    *,
+    upper: bool = False,
+    out: torch.Tensor | None = None,
+    tier: str | None = None,
+    precision: str = "full",
+) -> Record:
+    """The record that `cholesky` would write. Compiles its kernels, but launches nothing and records nothing."""
+    options = _checked("cholesky", A, upper, out, None, tier, precision)
+    return plan_call(A, out if out is not None and is_writable(out, A) else None, options).record
+
+
+def _checked(
+    op: str, A: torch.Tensor, upper: bool, out: torch.Tensor | None, out_info: torch.Tensor | None,
+    tier: str | None, precision: str,
+) -> Options:  # fmt: skip
+    check_arguments(op, A, upper, precision)
+    if out is not None:
+        check_out(op, "out", out, A.shape, A.dtype, A)
+        if is_tracked(A) or is_tracked(out):
+            raise RuntimeError(f"{op}: out= does not support automatic differentiation or vmap. Leave out `out`.")
+    if out_info is not None:
+        check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A)
+    return op, upper, precision, pinned_tier(tier)
+
+
+def _factor(
+    op: str, A: torch.Tensor, upper: bool, check_errors: bool, out: torch.Tensor | None, out_info: torch.Tensor | None,
+    tier: str | None, precision: str,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    if torch.compiler.is_dynamo_compiling():  # raw launches cannot be traced: break the graph and run eagerly
+        return torch.compiler.disable(_factor)(op, A, upper, check_errors, out, out_info, tier, precision)
+    options = _checked(op, A, upper, out, out_info, tier, precision)
+    if out is None:
+        return Cholesky.apply(A, options, check_errors) if is_tracked(A) else factor_new(A, options, check_errors)
+    info = factor_into(A, out, options)
+    if out_info is not None:
+        info = out_info.resize_(info.shape).copy_(info) if out_info.shape != info.shape else out_info.copy_(info)
+    if check_errors:
+        check_info(op, info)
+    return out, info

@@ -1,0 +1,74 @@
+"""Derivatives of the factor, on torch operations, with torch's convention that A and its gradient are Hermitian."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from dispatch.execution import Options, factor_new
+
+
+def is_tracked(tensor: torch.Tensor) -> bool:
+    """Whether backward mode, forward mode or a `torch.func` transform would notice a kernel's raw writes."""
+    if torch._C._are_functorch_transforms_active() or (tensor.requires_grad and torch.is_grad_enabled()):
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def pull_back(L: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """L⁻ᴴ S L⁻¹, where S is the Hermitian matrix whose lower triangle is half that of Lᴴ gradient."""
+    lower = (L.mH @ gradient).tril()
+    inner = torch.linalg.solve_triangular(L.mH, (lower + lower.tril(-1).mH) / 2, upper=True)
+    return torch.linalg.solve_triangular(L, inner, upper=False, left=False)
+
+
+def push_forward(L: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:
+    """L T, where T is the lower triangle of L⁻¹ tangent L⁻ᴴ with its diagonal halved."""
+    inner = torch.linalg.solve_triangular(L, tangent, upper=False)
+    inner = torch.linalg.solve_triangular(L.mH, inner, upper=True, left=False)
+    return L @ ((inner.tril() + inner.tril(-1)) / 2)
+
+
+def at_full_precision(
+    formula: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], L: torch.Tensor, other: torch.Tensor
+) -> torch.Tensor:
+    """Autocast and TF32 would lower the products' precision. The TF32 switch is global, so widen instead."""
+    switch = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}.get(L.device.type)
+    lowered = switch is not None and switch.fp32_precision not in ("none", "ieee")
+    dtype = torch.promote_types(L.dtype, torch.float64) if lowered else L.dtype
+    if not torch.amp.is_autocast_available(L.device.type):
+        return formula(L, other)
+    with torch.autocast(L.device.type, enabled=False):
+        return formula(L.to(dtype), other.to(dtype)).to(L.dtype)
+
+
+class Cholesky(torch.autograd.Function):
+    @staticmethod
+    def forward(A: torch.Tensor, options: Options, check_errors: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        return factor_new(A, options, check_errors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+        _, ctx.upper, _, _ = inputs[1]
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(output[0])
+        ctx.save_for_forward(output[0])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        (factor,), gradient = ctx.saved_tensors, gradients[0]
+        lower = (factor.mH, gradient.mH) if ctx.upper else (factor, gradient)
+        return at_full_precision(pull_back, *lower), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (factor,), tangent = ctx.saved_tensors, tangents[0]
+        if ctx.upper:
+            return at_full_precision(push_forward, factor.mH, tangent.mH).mH, None
+        return at_full_precision(push_forward, factor, tangent), None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Any, tuple[int, int]]:
+        A, *rest = inputs
+        return Cholesky.apply(A.movedim(in_dims[0], 0), *rest), (0, 0)

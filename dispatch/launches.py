@@ -1,0 +1,75 @@
+"""Each GPU tier's launches for a batch. The kernel packages are imported on first use."""
+
+from collections.abc import Iterator
+
+import torch
+
+from dispatch.blocked import Launch, factor_blocked
+from dispatch.capabilities import Capabilities
+from dispatch.tuning import Config
+
+LARGEST_WARP_LOCAL = 64
+
+
+def update_tile(factor: torch.Tensor, columns: range, sizes: tuple[int, ...], config: Config) -> int:
+    """The largest of `sizes` that still gives enough tiles to fill the GPU."""
+    batch, n, _ = factor.shape
+    area = batch * len(columns) * (n - columns.start - len(columns) // 2)
+    fitting = [size for size in sizes if size < 2 * len(columns) and area >= config.fewest_tiles * size**2]
+    return max(fitting, default=min(sizes))
+
+
+def gluon_launches(
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: Config
+) -> Iterator[Launch]:
+    from gluon_kernels.prepare import launch_prepare, scratch_for
+    from gluon_kernels.ryuko_panel import launch_panel
+    from gluon_kernels.split_update import launch_update
+    from gluon_kernels.warp_local import launch_warp_local
+
+    batch, n, _ = source.shape
+    if n <= LARGEST_WARP_LOCAL:
+        yield launch_warp_local(source, factor, info)
+        return
+
+    scratch = scratch_for(source)
+
+    def is_panel(columns: range) -> bool:
+        return len(columns) <= config.panel_width or batch * len(columns) * (n - columns.start) <= config.panel_area
+
+    def panel(current: torch.Tensor, columns: range) -> list[Launch]:
+        return [launch_panel(current, factor, info, scratch, columns, config.cohort)]
+
+    def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
+        size = update_tile(factor, columns, (64, 128), config)
+        return launch_update(current, factor, scratch, finished, columns, size)
+
+    yield launch_prepare(source, info, scratch)
+    yield from factor_blocked(source, factor, is_panel, panel, update)
+
+
+def dot_arithmetic(dtype: torch.dtype, device: Capabilities) -> str:
+    """The fastest `tl.dot` precision that keeps the dtype's accuracy. Triton's default, TF32, does not."""
+    if dtype == torch.float64 or device.interpreted:
+        return "ieee"
+    if device.sm >= 80:
+        return "tf32x3"
+    return "bf16x6" if device.arch in ("gfx90a", "gfx942", "gfx950") else "ieee"
+
+
+def triton_launches(
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: Config
+) -> Iterator[Launch]:
+    from triton_kernels.cholesky.panel import WIDTH, launch_panel
+    from triton_kernels.cholesky.update import launch_update
+
+    def panel(current: torch.Tensor, columns: range) -> list[Launch]:
+        return launch_panel(current, factor, info, columns)
+
+    def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
+        size = update_tile(
+            factor, columns, (32, 64, 128) if device.sm == 90 and factor.dtype == torch.float32 else (32, 64), config
+        )
+        return launch_update(current, factor, finished, columns, size, dot_arithmetic(factor.dtype, device))
+
+    return factor_blocked(source, factor, lambda columns: len(columns) <= WIDTH.value, panel, update)

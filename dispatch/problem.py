@@ -1,0 +1,57 @@
+"""Everything about a call that can change its launches. A `Problem` is the exact key of the plan cache."""
+
+from typing import NamedTuple
+
+import torch
+
+ALIGNMENT = 16  # bytes: the widest memory access of any kernel
+
+# Strides, and the distance in bytes from an aligned address.
+Placement = tuple[tuple[int, ...], int]
+
+
+class Problem(NamedTuple):
+    op: str
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    source: Placement | None  # None for a tensor subclass that has no memory of its own
+    out: Placement | None  # None for a new, contiguous result
+    upper: bool
+    precision: str
+    tier: str | None
+
+    @property
+    def n(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def batch(self) -> int:
+        return self.shape[:-2].numel()
+
+
+def placement_of(tensor: torch.Tensor) -> Placement | None:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    return tensor.stride(), tensor.data_ptr() % ALIGNMENT
+
+
+def member_stride(shape: torch.Size, strides: tuple[int, ...]) -> int | None:
+    """The one stride that steps through all batch dimensions, if there is one."""
+    steps = [(size, stride) for size, stride in zip(shape[:-2], strides, strict=False) if size > 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in zip(steps, steps[1:], strict=False)):
+        return None
+    return steps[-1][1] if steps else 0
+
+
+def stand_in(problem: Problem, placement: Placement | None) -> torch.Tensor | None:
+    """A meta tensor of shape (batch, n, n) whose lower triangle is the one meant. None if no such view exists."""
+    n = problem.n
+    if placement is None:
+        strides, offset = (n * n, n, 1), 0
+    elif (member := member_stride(problem.shape, placement[0])) is None:
+        return None
+    else:
+        strides, offset = (member, placement[0][-2], placement[0][-1]), placement[1] // problem.dtype.itemsize
+    matrices = torch.empty(0, dtype=problem.dtype, device="meta").as_strided((problem.batch, n, n), strides, offset)
+    return matrices.mT if problem.upper else matrices

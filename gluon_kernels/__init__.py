@@ -1,0 +1,11 @@
+"""The fast tier: Gluon kernels for NVIDIA sm_80 and newer.
+
+Each kernel file ends with a launcher. It takes tensors and numbers and returns a `Launch`, which
+`kernel[(programs,)](**arguments)` runs. Launchers never probe the device, choose or synchronise.
+
+Read `pivots`, `warp_local` and `ryuko_panel` in that order.
+"""
+
+from typing import Any
+
+Launch = tuple[Any, int, dict[str, Any]]

@@ -1,0 +1,9 @@
+"""Gluon names that differ between the supported Triton releases."""
+
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+# Renamed in 3.7.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+# Renamed in 3.8. The old name still exists in 3.9, where it raises, so ask for the new one first.
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared

@@ -1,0 +1,121 @@
+"""`four_q4` and `two_q4_64`: whole matrices in the registers of one warp.
+
+A CTA is one warp. It factors four matrices of n <= 32 with G = 8 lanes each, or two of n <= 64 with G = 16.
+A matrix is cut into at most four block rows ("q4"), and lane g of its group holds row g of each:
+
+    rows 0  .. G-1     B00
+    rows G  .. 2G-1    B10  B11              each B is G registers in every lane
+    rows 2G .. 3G-1    B20  B21  B22
+    rows 3G .. 4G-1    B30  B31  B32  B33
+
+Nothing waits for another warp. All loads precede the first store, so the factor may overwrite the source.
+"""
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from gluon_kernels import Launch
+from gluon_kernels.pivots import (
+    BY_LANE,
+    BY_ROW,
+    NO_FAILURE,
+    factor_block_column,
+    failing_minor,
+    lower_triangle,
+    side_by_side,
+)
+from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, strides_of
+
+
+@gluon.jit
+def locate(
+    strides: Strides, batch: gl.tensor, n: gl.tensor, r: gl.constexpr, c: gl.constexpr, GROUP: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Coalesced offsets and mask of WIDTH columns from block (r, c) on, in each of this warp's matrices."""
+    lanes, columns = indices(32, WIDTH, coalesced(GROUP, WIDTH, strides.lines_are_columns, strides.vector))
+    member = gl.program_id(0).to(gl.int64) * (32 // GROUP) + lanes // GROUP
+    rows = r * GROUP + lanes % GROUP
+    columns += c * GROUP
+    return offsets(strides, member, rows, columns), inside(strides, rows, columns, n) & (member < batch)
+
+
+@gluon.jit
+def load_triangle(
+    SOURCE: gl.tensor, strides: Strides, batch: gl.tensor, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr
+) -> gl.tuple:
+    """Every load is in flight before the first change of layout waits for one."""
+    loaded = ()
+    for r in gl.static_range(BLOCKS):
+        block_row = ()
+        for c in gl.static_range(r + 1):
+            where, mask = locate(strides, batch, n, r, c, GROUP, GROUP)
+            block_row += (gl.load(SOURCE + where, mask, other=0.0),)
+        loaded += (block_row,)
+    return [[gl.convert_layout(block, BY_ROW) for block in block_row] for block_row in loaded]
+
+
+@gluon.jit
+def store_block_row(
+    FACTOR: gl.tensor, strides: Strides, batch: gl.tensor, n: gl.tensor, block_row: gl.tuple, BLOCKS: gl.constexpr
+) -> None:
+    """Store a finished block row and the zeros to its right, 128 bytes of a row at a time."""
+    GROUP: gl.constexpr = block_row[0].shape[1]
+    SPAN: gl.constexpr = min(32 // GROUP, triton.next_power_of_2(BLOCKS))
+    r: gl.constexpr = len(block_row) - 1
+    zero = gl.full([32, GROUP], 0, block_row[0].dtype, BY_ROW)
+    block_row += (zero, zero, zero)
+    for c in gl.static_range(0, BLOCKS, SPAN):
+        where, mask = locate(strides, batch, n, r, c, GROUP, SPAN * GROUP)
+        if c <= r:
+            gl.store(FACTOR + where, gl.convert_layout(side_by_side(block_row[c : c + SPAN]), where.type.layout), mask)
+        else:
+            gl.store(FACTOR + where, 0.0, mask)
+
+
+@gluon.jit
+def factor_in_warp(
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
+    batch: gl.tensor, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr,
+) -> None:  # fmt: skip
+    lane = gl.arange(0, 32, BY_LANE)
+    failure = gl.full([32], NO_FAILURE, gl.int32, BY_LANE)
+    blocks = load_triangle(SOURCE, source, batch, n, GROUP, BLOCKS)
+    finished = ()
+    for r in gl.static_range(BLOCKS):
+        block_column, blocks, pivots = factor_block_column(blocks)
+        failure = gl.minimum(failure, failing_minor(pivots, r * GROUP + lane % GROUP, n))
+        block_row = [column[0] for column in finished] + (lower_triangle(block_column[0]),)
+        store_block_row(FACTOR, factor, batch, n, block_row, BLOCKS)
+        finished = [column[1:] for column in finished + (block_column,)]
+
+    first_failure = gl.min(gl.reshape(failure, [32 // GROUP, GROUP]), 1)
+    member = gl.program_id(0).to(gl.int64) * (32 // GROUP) + gl.arange(0, 32 // GROUP, first_failure.type.layout)
+    gl.store(INFO + member, gl.where(first_failure == NO_FAILURE, 0, first_failure), member < batch)
+
+
+@gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
+def four_q4(
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
+    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr,
+) -> None:  # fmt: skip
+    factor_in_warp(SOURCE, source, FACTOR, factor, INFO, batch, n, 8, BLOCKS)
+
+
+@gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
+def two_q4_64(
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
+    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr,
+) -> None:  # fmt: skip
+    factor_in_warp(SOURCE, source, FACTOR, factor, INFO, batch, n, 16, BLOCKS)
+
+
+def launch_warp_local(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> Launch:
+    """Factor a batch of n <= 64."""
+    batch, n, _ = source.shape
+    kernel, group = (four_q4, 8) if n <= 32 else (two_q4_64, 16)
+    arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
+    sizes = dict(batch=batch, n=n, BLOCKS=triton.cdiv(n, group))
+    return kernel, triton.cdiv(batch * group, 32), arguments | sizes | dict(num_warps=1)

@@ -1,0 +1,244 @@
+"""A stand-in for the Gluon interpreter that Triton lacks: it runs unmodified kernels on CPU tensors with NumPy.
+
+Programs run one after another and layouts are ignored, so it checks arithmetic, indices and masks, but not races.
+It is stricter than a GPU where it can be. An access outside a tensor's storage raises, fresh shared memory and
+masked loads hold NaN, an asynchronous copy lands only when it is waited for, and a wait that cannot end raises.
+"""
+
+import ast
+import types
+
+import numpy as np
+import torch
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonJITFunction
+from triton.runtime.jit import ConstexprFunction
+
+DTYPES = {gl.float16: "f2", gl.float32: "f4", gl.float64: "f8", gl.int32: "i4", gl.uint32: "u4", gl.int64: "i8"}
+LONGEST_WAIT = 10_000
+
+program = types.SimpleNamespace()
+
+
+def numpy_dtype(dtype):
+    return np.dtype(DTYPES[dtype] if isinstance(dtype, gl.dtype) else dtype)
+
+
+class Value(np.ndarray):
+    """Immutable, as in Gluon: `a += b` rebinds."""
+
+    type = types.SimpleNamespace(layout=None)
+
+    def to(self, dtype, bitcast=False):
+        return self.view(numpy_dtype(dtype)) if bitcast else self.astype(numpy_dtype(dtype))
+
+    def __array_wrap__(self, array, context=None, return_scalar=False):
+        return np.asarray(array).view(Value)
+
+
+for operator in ("add", "sub", "mul", "floordiv", "mod", "and", "or"):
+    setattr(Value, f"__i{operator}__", getattr(np.ndarray, f"__{operator}__"))
+
+
+def value(array, dtype=None):
+    return np.asarray(array, dtype and numpy_dtype(dtype)).view(Value)
+
+
+class Pointer:
+    __array_ufunc__ = None
+
+    def __init__(self, memory, offsets):
+        self.memory, self.offsets = memory, np.asarray(offsets, np.int64)
+
+    def __add__(self, offsets):
+        return Pointer(self.memory, self.offsets + np.asarray(offsets))
+
+    def active(self, mask, values):
+        offsets, mask, values = np.broadcast_arrays(self.offsets, True if mask is None else mask, values)
+        offsets = offsets[mask]
+        if offsets.size and not 0 <= offsets.min() <= offsets.max() < self.memory.size:
+            raise IndexError("unmasked access outside the tensor's storage")
+        return offsets, mask, values
+
+
+def load(pointer, mask=None, other=None, **_):
+    poison = np.nan if pointer.memory.dtype.kind == "f" else -1
+    offsets, mask, result = pointer.active(mask, poison if other is None else other)
+    result = np.array(result, pointer.memory.dtype)
+    result[mask] = pointer.memory[offsets]
+    return value(result)
+
+
+def store(pointer, values, mask=None, **_):
+    offsets, mask, values = pointer.active(mask, values)
+    pointer.memory[offsets] = values[mask]
+
+
+def atomic(combine):
+    def operation(pointer, *operands, **_):
+        old = load(pointer)
+        store(pointer, combine(old, *operands))
+        return old
+
+    return operation
+
+
+def poll(pointer):
+    program.polls += 1
+    if program.polls > LONGEST_WAIT:
+        raise TimeoutError("a program waits for one with a later ticket")
+    return load(pointer)
+
+
+class Shared:
+    def __init__(self, array):
+        self.array, self.shape = array, array.shape
+
+    def load(self, layout):
+        return value(self.array.copy())
+
+    def store(self, values):
+        self.array[...] = values
+
+    def index(self, index):
+        return Shared(self.array[int(index)])
+
+    def permute(self, order):
+        return Shared(self.array.transpose(order))
+
+    def slice(self, start, length, dim=0):
+        return Shared(self.array[(slice(None),) * dim + (slice(start, start + length),)])
+
+
+def allocate_shared_memory(dtype, shape, layout, values=np.nan):
+    return Shared(np.full(shape, values, numpy_dtype(dtype)))
+
+
+def async_load(buffer, pointer, mask=None, **_):
+    program.copies[-1].append((buffer, load(pointer, mask, 0)))
+    buffer.store(np.nan)
+
+
+def wait_group(outstanding=0):
+    while len(program.copies) > outstanding + 1:
+        for buffer, values in program.copies.pop(0):
+            buffer.store(values)
+
+
+def rsqrt(x):
+    """The instruction flushes subnormal input to zero."""
+    return value(1 / np.sqrt(np.where(np.abs(x) < np.finfo(x.dtype).tiny, x * 0, x)))
+
+
+def lifted(function):
+    return lambda *operands: value(function(*operands))
+
+
+def nothing(*_, **__):
+    return None
+
+
+OPERATIONS = {
+    "load": load,
+    "store": store,
+    "atomic_add": atomic(np.add),
+    "atomic_min": atomic(np.minimum),
+    "atomic_xchg": atomic(lambda old, new: new),
+    "atomic_cas": atomic(lambda old, expected, new: np.where(old == expected, new, old)),
+    "allocate_shared_memory": allocate_shared_memory,
+    "async_load": async_load,
+    "async_copy_global_to_shared": async_load,
+    "commit_group": lambda: program.copies.append([]),
+    "wait_group": wait_group,
+    "barrier": nothing,
+    "thread_barrier": nothing,
+    "mma_v2": lambda a, b, total: total + a.astype(total.dtype) @ b.astype(total.dtype),
+    "static_range": range,
+    "program_id": lambda axis: value(program.id, "i4"),
+    "num_programs": lambda axis: value(program.count, "i4"),
+    "num_warps": lambda: program.warps,
+    "arange": lambda start, end, layout: value(np.arange(start, end), "i4"),
+    "full": lambda shape, fill, dtype, layout: value(np.full(shape, fill), dtype),
+    "convert_layout": lambda x, layout, assert_trivial=False: x,
+    "SliceLayout": nothing,
+    "broadcast": lambda a, b: tuple(map(value, np.broadcast_arrays(a, b))),
+    "gather": lifted(np.take_along_axis),
+    "join": lambda a, b: value(np.stack([a, b], -1)),
+    "split": lambda x: (x[..., 0], x[..., 1]),
+    "reshape": lambda x, shape: x.reshape(shape),
+    "permute": lambda x, order: x.transpose(order),
+    "where": lifted(np.where),
+    "sqrt": lifted(np.sqrt),
+    "rsqrt": rsqrt,
+    "minimum": lifted(np.minimum),
+    "maximum": lifted(np.maximum),
+    "min": lifted(np.min),
+    "max": lifted(np.max),
+    "cdiv": lambda a, b: (a + b - 1) // b,
+}
+# The kernels' own helpers that wrap inline PTX.
+PTX_HELPERS = {"load_acquire": poll}
+
+
+class Namespace:
+    """Stands in for one of Gluon's modules. Layout classes and dtypes stay real."""
+
+    def __init__(self, module):
+        vars(self).update(vars(module) | {name: OPERATIONS[name] for name in OPERATIONS if hasattr(module, name)})
+
+
+class ComprehensionsMakeTuples(ast.NodeTransformer):
+    def visit_ListComp(self, node):
+        return ast.copy_location(ast.Call(ast.Name("tuple", ast.Load()), [self.generic_visit(node)], []), node)
+
+
+def code_of(kernel):
+    tree = ast.fix_missing_locations(ComprehensionsMakeTuples().visit(kernel.parse()))
+    module = compile(tree, f"<{kernel.fn.__module__}>", "exec")
+    return next(constant for constant in module.co_consts if isinstance(constant, types.CodeType))
+
+
+_translated = {}
+
+
+def translate(thing):
+    """A kernel's global as the stand-in needs it. A jitted function becomes its Python source with translated globals."""
+    if isinstance(thing, types.ModuleType) and thing.__name__.startswith("triton.experimental.gluon."):
+        return Namespace(thing)
+    if isinstance(thing, gl.constexpr):
+        return thing.value
+    if isinstance(thing, ConstexprFunction):
+        return thing.fn
+    if isinstance(thing, types.FunctionType) and hasattr(thing, "__triton_builtin__"):
+        return OPERATIONS.get(thing.__name__, thing)
+    if not isinstance(thing, GluonJITFunction):
+        return thing
+    source = thing.fn
+    if source.__name__ in PTX_HELPERS:
+        return PTX_HELPERS[source.__name__]
+    if source not in _translated:
+        scope = {}
+        _translated[source] = types.FunctionType(code_of(thing), scope, source.__name__, source.__defaults__)
+        scope.update({name: translate(item) for name, item in source.__globals__.items()})
+    return _translated[source]
+
+
+def argument(given):
+    if isinstance(given, torch.Tensor):
+        return Pointer(given.new_empty(0).set_(given.untyped_storage()).numpy(), given.storage_offset())
+    if isinstance(given, tuple):
+        return given._make(map(argument, given))
+    if isinstance(given, gl.constexpr):
+        return given.value
+    return value(given, "i4" if given < 2**31 else "i8")
+
+
+def run(kernel, *, grid, warmup, **given):
+    """Takes the place of `GluonJITFunction.run`. Programs start in reverse, since a GPU promises no order."""
+    function = translate(kernel)
+    arguments = [given[each.name] if each.is_constexpr else argument(given[each.name]) for each in kernel.params]
+    program.count, program.warps = grid[0], given["num_warps"]
+    with np.errstate(all="ignore"):
+        for index in reversed(range(program.count)):
+            program.id, program.polls, program.copies = index, 0, [[]]
+            function(*arguments)
