@@ -8,6 +8,11 @@ import torch
 Launch = tuple[Any, int, dict[str, Any]]  # kernel, programs, arguments
 
 
+def is_descriptor(argument: object) -> bool:
+    """A TMA descriptor, whose tensor is its `base`."""
+    return hasattr(argument, "block_shape")
+
+
 def factor_blocked(
     source: torch.Tensor,
     factor: torch.Tensor,
@@ -39,6 +44,6 @@ def factor_blocked(
 
 def halves(columns: range) -> tuple[range, range]:
     """Cut at a multiple of the largest tile that fits, so that only the matrix's own edge has partial tiles."""
-    tile = next(size for size in (256, 128, 64, 32) if size < len(columns))
-    cut = -(-len(columns) // (2 * tile)) * tile
+    tile = next((size for size in (256, 128, 64) if 2 * size <= len(columns)), 32)
+    cut = (len(columns) + tile) // (2 * tile) * tile
     return columns[:cut], columns[cut:]

@@ -2,6 +2,8 @@
 
 import torch
 
+from dispatch.problem import Problem
+
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 PRECISIONS = ("full",)
 
@@ -13,9 +15,8 @@ def check_tensor(op: str, name: str, value: object) -> None:
         raise NotImplementedError(f"{op}: {name} must be dense, not sparse or nested. Use to_dense(), or unbind it.")
 
 
-def check_arguments(op: str, A: torch.Tensor, upper: bool, precision: str) -> None:
-    check_tensor(op, "A", A)
-    shape = A.shape
+def check_problem(problem: Problem) -> None:
+    op, shape, dtype, upper, precision = problem.op, problem.shape, problem.dtype, problem.upper, problem.precision
     if len(shape) < 2:
         raise RuntimeError(f"{op}: A must have at least 2 dimensions, but has shape {tuple(shape)}. Pass (..., n, n).")
     if shape[-1] != shape[-2]:
@@ -23,9 +24,9 @@ def check_arguments(op: str, A: torch.Tensor, upper: bool, precision: str) -> No
             f"{op}: A must be batches of square matrices, but they are {shape[-2]} by {shape[-1]} matrices. "
             "The last two dimensions are the matrix: pass (..., n, n)."
         )
-    if A.dtype not in DTYPES:
-        error = NotImplementedError if A.is_floating_point() or A.is_complex() else RuntimeError
-        raise error(f"{op}: A must be float32, float64, complex64 or complex128, not {A.dtype}. Convert it with to().")
+    if dtype not in DTYPES:
+        error = NotImplementedError if dtype.is_floating_point or dtype.is_complex else RuntimeError
+        raise error(f"{op}: A must be float32, float64, complex64 or complex128, not {dtype}. Convert it with to().")
     if not isinstance(upper, bool):
         raise TypeError(f"{op}: upper must be a bool, not {type(upper).__name__}. Pass True or False.")
     if precision not in PRECISIONS:

@@ -16,12 +16,19 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import mangle_type
 
-from dispatch.blocked import Launch
+from dispatch.blocked import Launch, is_descriptor
 from dispatch.capabilities import Capabilities
 from dispatch.problem import ALIGNMENT
 
-POINTER_TYPES = {torch.float16: "*fp16", torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32"}
+POINTER_TYPES = {
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.int32: "*i32",
+    torch.uint32: "*u32",
+}
 LAUNCHER_KNOWN = ((3, 6), (3, 7), (3, 8), (3, 9))  # releases whose `CompiledKernel.run` takes what `starter` passes
 
 Path = tuple[int, ...]  # a parameter's position, then positions inside tuples
@@ -51,6 +58,8 @@ def variant_of(launch: Launch) -> Variant:
             if value.storage_offset() * value.element_size() % ALIGNMENT == 0:
                 aligned.append(path)
             return POINTER_TYPES[value.dtype]
+        if is_descriptor(value):
+            return mangle_type(value)
         if isinstance(value, tl.constexpr) or (specialise and value == 1):
             constants.append((path, getattr(value, "value", value)))
             return "constexpr"

@@ -5,7 +5,7 @@ import torch
 from dispatch import records
 from dispatch.checks import check_info
 from dispatch.plans import Plan, plan_for
-from dispatch.problem import Problem, member_stride, placement_of
+from dispatch.problem import member_stride, placement_of
 
 Options = tuple[str, bool, str, str | None]  # op, upper, precision, tier
 
@@ -15,14 +15,13 @@ PIECES = 8
 def plan_call(A: torch.Tensor, out: torch.Tensor | None, options: Options) -> Plan:
     op, upper, precision, tier = options
     placement = None if out is None else placement_of(out)
-    return plan_for(Problem(op, A.shape, A.dtype, A.device, placement_of(A), placement, upper, precision, tier))
+    return plan_for(op, A.shape, A.dtype, A.device, placement_of(A), placement, upper, precision, tier)
 
 
 def factor_new(A: torch.Tensor, options: Options, check_errors: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    record, run = plan_call(A, None, options)
-    factor = torch.empty_like(A, memory_format=torch.contiguous_format)
-    info = A.new_empty(record.shape[:-2], dtype=torch.int32)
-    run(A.resolve_neg(), factor, info)
+    record, run, new_factor, new_info = plan_call(A, None, options)
+    factor, info = new_factor(), new_info()
+    run(A, factor, info)
     records.write(record)
     if check_errors:
         check_info(record.op, info)
@@ -32,22 +31,22 @@ def factor_new(A: torch.Tensor, options: Options, check_errors: bool) -> tuple[t
 def factor_into(A: torch.Tensor, out: torch.Tensor, options: Options) -> torch.Tensor:
     """Returns `info`."""
     direct = is_writable(out, A)
-    record, run = plan_call(A, out if direct else None, options)
-    if out.shape != A.shape:
-        out.resize_(A.shape)
-    info = A.new_empty(A.shape[:-2], dtype=torch.int32)
-    A = A.resolve_neg()
+    record, run, _, new_info = plan_call(A, out if direct else None, options)
+    info = new_info()
     if direct:
         run(A, out, info)
         torch.autograd.graph.increment_version(out)  # autograd cannot see a kernel's writes
     else:
+        if out.shape != A.shape:
+            out.resize_(A.shape)
         # A piece at a time, so that the temporary factor is small. Overlapping tensors must be done whole.
         axis = max(range(info.dim()), key=info.size, default=None)
         whole = axis is None or overlap(A, out)
         pieces = [(A, out, info)] if whole else zip(*(t.chunk(PIECES, axis) for t in (A, out, info)), strict=True)
         for source, target, target_info in pieces:
-            factor, piece_info = source.new_empty(source.shape), target_info.new_empty(target_info.shape)
-            plan_call(source, None, options).run(source, factor, piece_info)
+            _, run, new_factor, new_info = plan_call(source, None, options)
+            factor, piece_info = new_factor(), new_info()
+            run(source, factor, piece_info)
             target.copy_(factor)
             target_info.copy_(piece_info)
     records.write(record)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from dispatch.checks import check_arguments, check_info, check_out
+from dispatch.checks import check_info, check_out, check_tensor
 from dispatch.execution import Options, factor_into, factor_new, is_writable, plan_call
 from dispatch.gradients import Cholesky, is_tracked
 from dispatch.records import Record
@@ -70,7 +70,7 @@ def _checked(
     op: str, A: torch.Tensor, upper: bool, out: torch.Tensor | None, out_info: torch.Tensor | None,
     tier: str | None, precision: str,
 ) -> Options:  # fmt: skip
-    check_arguments(op, A, upper, precision)
+    check_tensor(op, "A", A)
     if out is not None:
         check_out(op, "out", out, A.shape, A.dtype, A)
         if is_tracked(A) or is_tracked(out):
@@ -87,6 +87,8 @@ def _factor(
     if torch.compiler.is_dynamo_compiling():  # raw launches cannot be traced: break the graph and run eagerly
         return torch.compiler.disable(_factor)(op, A, upper, check_errors, out, out_info, tier, precision)
     options = _checked(op, A, upper, out, out_info, tier, precision)
+    if A.is_neg():  # a lazily negated view, whose memory holds the opposite values
+        A = A.resolve_neg()
     if out is None:
         return Cholesky.apply(A, options, check_errors) if is_tracked(A) else factor_new(A, options, check_errors)
     info = factor_into(A, out, options)

@@ -22,9 +22,10 @@ def update_tile(factor: torch.Tensor, columns: range, sizes: tuple[int, ...], co
 def gluon_launches(
     source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: Config
 ) -> Iterator[Launch]:
+    from gluon_kernels.hopper_update import launch_hopper_update
     from gluon_kernels.prepare import launch_prepare, scratch_for
     from gluon_kernels.ryuko_panel import launch_panel
-    from gluon_kernels.split_update import launch_update
+    from gluon_kernels.split_update import launch_split_update
     from gluon_kernels.warp_local import launch_warp_local
 
     batch, n, _ = source.shape
@@ -32,19 +33,24 @@ def gluon_launches(
         yield launch_warp_local(source, factor, info)
         return
 
-    scratch = scratch_for(source)
+    scratch, chained = scratch_for(source), device.sm >= 90
 
     def is_panel(columns: range) -> bool:
         return len(columns) <= config.panel_width or batch * len(columns) * (n - columns.start) <= config.panel_area
 
     def panel(current: torch.Tensor, columns: range) -> list[Launch]:
-        return [launch_panel(current, factor, info, scratch, columns, config.cohort)]
+        return [launch_panel(current, factor, info, scratch, columns, config.cohort, chained)]
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
         size = update_tile(factor, columns, (64, 128), config)
-        return launch_update(current, factor, scratch, finished, columns, size)
+        if size == 128 and device.sm == 90:
+            tall = (
+                batch * len(columns) * (n - columns.start - len(columns) // 2) >= config.fewest_tall_tiles * 256 * 128
+            )
+            return launch_hopper_update(current, factor, scratch, finished, columns, 256 if tall else 128)
+        return launch_split_update(current, factor, scratch, finished, columns, size, chained)
 
-    yield launch_prepare(source, info, scratch)
+    yield launch_prepare(source, info, scratch, chained)
     yield from factor_blocked(source, factor, is_panel, panel, update)
 
 

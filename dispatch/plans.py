@@ -2,12 +2,14 @@
 
 import functools
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from dispatch import capabilities, runners, tuning
 from dispatch.capabilities import Capabilities, one_line
+from dispatch.checks import check_problem
 from dispatch.problem import Problem, stand_in
 from dispatch.records import FrozenMapping, Kernel, Record, Refusal
 from dispatch.routes import ROUTES, Route
@@ -19,14 +21,19 @@ from dispatch.torch_tier import run_torch
 class Plan(NamedTuple):
     record: Record
     run: Runner
+    new_factor: Callable[[], torch.Tensor]
+    new_info: Callable[[], torch.Tensor]
 
 
 class CompileFailure(Exception):
     """A route is legal, but one of its kernels did not compile or load."""
 
 
-@functools.lru_cache(maxsize=1024)
-def plan_for(problem: Problem) -> Plan:
+@functools.lru_cache(maxsize=1024, typed=True)
+def plan_for(*fields: Any) -> Plan:
+    """Takes a `Problem`'s fields, so that a warm call builds no object and repeats no check."""
+    problem = Problem(*fields)
+    check_problem(problem)
     return select(problem, capabilities.of_device(problem.device))
 
 
@@ -70,7 +77,9 @@ def make_plan(
     kernels = tuple(Kernel(name, route.tier) for name in dict.fromkeys(names))
     numbers = FrozenMapping(**vars(config)) if len(kernels) > 1 else FrozenMapping()
     call = tuple(problem.shape), problem.dtype, problem.device, problem.precision
-    return Plan(Record(problem.op, route.tier, kernels, *call, numbers, tuple(refusals)), run)
+    new_factor = runners.allocator(problem.shape, problem.dtype, problem.device)
+    new_info = runners.allocator(problem.shape[:-2], torch.int32, problem.device)
+    return Plan(Record(problem.op, route.tier, kernels, *call, numbers, tuple(refusals)), run, new_factor, new_info)
 
 
 def zero_info(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> None:

@@ -31,7 +31,7 @@ class Problem(NamedTuple):
 
 
 def placement_of(tensor: torch.Tensor) -> Placement | None:
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if type(tensor) is not torch.Tensor and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     return tensor.stride(), tensor.data_ptr() % ALIGNMENT
 

@@ -1,12 +1,14 @@
 """Replay launches that were planned on meta tensors, with a call's real tensors in their place."""
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from dispatch.blocked import Launch
+from dispatch.blocked import Launch, is_descriptor
 from dispatch.capabilities import Capabilities
 
 SCRATCH_ALIGNMENT = 256
@@ -14,11 +16,37 @@ SCRATCH_ALIGNMENT = 256
 Runner = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]  # source, factor, info
 
 
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes contiguous tensors. On the current GPU it uses the shortcut of torch's compiled code, at half the time."""
+    shape, strides = tuple(shape), torch.empty(shape, device="meta").stride()
+    ordinary = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    shortcut = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if device.type != "cuda" or shortcut is None:
+        return ordinary
+    current, index = torch._C._cuda_getDevice, device.index
+    return lambda: shortcut(shape, strides, dtype) if current() == index else ordinary()
+
+
 def scratch_of(launches: Sequence[Launch], operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The launches' other tensors, each once."""
     values = (value for _, _, arguments in launches for value in arguments.values())
     tensors = {id(value): value for value in values if isinstance(value, torch.Tensor)}
     return [tensor for tensor in tensors.values() if not any(tensor is operand for operand in operands)]
+
+
+def rebased(descriptor: Any, base: object) -> Any:
+    descriptor = copy.copy(descriptor)
+    descriptor.base = base
+    return descriptor
+
+
+class Address(NamedTuple):
+    """All that a launch asks of a descriptor's tensor."""
+
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
 def native_runner(
@@ -32,33 +60,41 @@ def native_runner(
     for tensor in scratch:
         offsets.append(scratch_bytes)
         scratch_bytes += -(-tensor.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+    new_scratch = allocator([scratch_bytes], torch.uint8, device)
 
-    # A call puts the tensors' addresses ahead of all other arguments, and each launch picks its own from that list.
+    # A call lists the tensors' addresses and then all other arguments, and each launch picks its own from that list.
     slots = {id(tensor): slot for slot, tensor in enumerate([*operands, *scratch])}
-    constants: list[Any] = []
+    others: list[Any] = []
     steps = []
     for launch in launches:
         kernel, programs, arguments = launch
         picks = []
-        for name in kernel.arg_names:
-            value = arguments[name]
-            picks.append(slots.get(id(value), len(slots) + len(constants)))
-            constants.append(None if isinstance(value, torch.Tensor) else value)
+        for value in (arguments[name] for name in kernel.arg_names):
+            if id(value) in slots:
+                picks.append(slots[id(value)])
+            else:
+                picks.append(len(slots) + len(others))
+                others.append(value)
         compiled = compiler.load(launch, device, capabilities)
         steps.append((compiler.starter(compiled, programs, capabilities), itemgetter(*picks)))
-    index = device.index
+    descriptors = [
+        (slot, slots[id(value.base)]) for slot, value in enumerate(others, len(slots)) if is_descriptor(value)
+    ]
+    current_device, current_stream, index = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, device.index
 
     def run(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> None:
-        if torch._C._cuda_getDevice() != index:
+        if current_device() != index:
             with torch.cuda.device(index):
                 return run(source, factor, info)
-        values = [source.data_ptr(), factor.data_ptr(), info.data_ptr()]
+        values: list[Any] = [source.data_ptr(), factor.data_ptr(), info.data_ptr()]
         if scratch_bytes:
-            memory = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+            memory = new_scratch()  # freed on return; torch's allocator reuses it only later in this stream
             base = memory.data_ptr()
             values += [base + offset for offset in offsets]
-        values += constants
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        values += others
+        for slot, base_slot in descriptors:
+            values[slot] = rebased(values[slot], Address(values[base_slot]))
+        stream = current_stream(index)
         for start, pick in steps:
             start(stream, pick(values))
 
@@ -74,7 +110,11 @@ def interpreted_runner(
     def run(*tensors: torch.Tensor) -> None:
         real = {id(meta): tensor.detach() for meta, tensor in zip(operands, tensors, strict=True)}
         real |= {id(meta): torch.empty_like(meta, device=device) for meta in scratch}
+
+        def bind(value: Any) -> Any:
+            return rebased(value, real[id(value.base)]) if is_descriptor(value) else real.get(id(value), value)
+
         for kernel, programs, arguments in launches:
-            kernel[(programs,)](**{name: real.get(id(value), value) for name, value in arguments.items()})
+            kernel[(programs,)](**{name: bind(value) for name, value in arguments.items()})
 
     return run

@@ -12,6 +12,7 @@ class Config:
     panel_area: int = 1 << 22
     cohort: int = 128
     fewest_tiles: int = 100
+    fewest_tall_tiles: int = 400
 
 
 def config_for(tier: str, problem: Problem, device: Capabilities) -> Config:

@@ -20,6 +20,7 @@ from triton.experimental.gluon import language as gl
 BY_ROW = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [1, 1], [1, 0]))
 BY_LANE = gl.constexpr(gl.SliceLayout(1, BY_ROW.value))
 STRIP = gl.constexpr(4)
+SPAN = gl.constexpr(8)
 SMALLEST_NORMAL = gl.constexpr(2.0**-126)
 INFINITY = gl.constexpr(float("inf"))
 NO_FAILURE = gl.constexpr(2**31 - 1)
@@ -96,6 +97,26 @@ def minus_multiple(column: gl.tuple, other: gl.tuple, multiplier: gl.tensor) -> 
 
 
 @gluon.jit
+def factor_strip(blocks: gl.tuple, first: gl.constexpr) -> gl.tuple:
+    """Columns `first` to `first` + 3 of L, each as a tuple with a part for every block row, and their pivots.
+
+    Every lane fetches the strip's 4 x 4 corner and factors it for itself, as four more rows on top of its own.
+    From one pivot to the next there is then a rsqrt, a product and an FMA, and no shuffle.
+    """
+    GROUP: gl.constexpr = blocks[0][0].shape[1]
+    strip, pivots = (), ()
+    for q in gl.static_range(STRIP):
+        own = [column_of(block_row[0], first + q) for block_row in blocks]
+        column = [from_lane(own[0], first + row, GROUP) for row in (0, 1, 2, 3)] + own
+        for earlier in gl.static_range(q):
+            column = minus_multiple(column, strip[earlier], strip[earlier][q])
+        scale = gl.rsqrt(column[q])
+        pivots += (column[q],)
+        strip += ([part * scale for part in column],)
+    return [column[STRIP:] for column in strip], pivots
+
+
+@gluon.jit
 def factor_block_column(blocks: gl.tuple) -> gl.tuple:
     """L11 := chol(A11),  L21 := A21 L11⁻ᵀ,  A22 := A22 - L21 L21ᵀ,  where A11 is the first block.
 
@@ -104,29 +125,47 @@ def factor_block_column(blocks: gl.tuple) -> gl.tuple:
     """
     GROUP: gl.constexpr = blocks[0][0].shape[1]
     lane = gl.arange(0, 32, BY_LANE) % GROUP
-    pivot = from_lane(column_of(blocks[0][0], 0), 0, GROUP)
-    pivots = pivot
+    pivots = gl.full([32], 0, blocks[0][0].dtype, BY_LANE)
     columns = ()
     for first in gl.static_range(0, GROUP, STRIP):
-        for k in gl.static_range(first, first + STRIP):
-            column = [column_of(block_row[0], k) for block_row in blocks]
-            for q in gl.static_range(first, k):
-                column = minus_multiple(column, columns[q], from_lane(columns[q][0], k, GROUP))
-            scale = gl.rsqrt(pivot)
-            columns += ([part * scale for part in column],)
-            if k + 1 < GROUP:
-                # Lane k + 1 holds all that its pivot needs, so the next rsqrt waits for one shuffle and no more.
-                pivot = column_of(blocks[0][0], k + 1)
-                for q in gl.static_range(first, k + 1):
-                    pivot -= columns[q][0] * columns[q][0]
-                pivots = gl.where(lane == k + 1, pivot, pivots)
-                pivot = from_lane(pivot, k + 1, GROUP)
-        blocks = subtract_strip(blocks, columns[first:])
+        strip, strip_pivots = factor_strip(blocks, first)
+        blocks = subtract_strip(blocks, strip)
+        columns += strip
+        for q in gl.static_range(STRIP):
+            pivots = gl.where(lane == first + q, strip_pivots[q], pivots)
 
     finished = ()
     for r in gl.static_range(len(blocks)):
         finished += (side_by_side([column[r][:, None] for column in columns]),)
     return finished, [block_row[1:] for block_row in blocks[1:]], pivots
+
+
+@gluon.jit
+def for_solving(lower: gl.tensor, pivots: gl.tensor) -> gl.tensor:
+    """A finished diagonal block as `solve_rows` takes it: the last column holds the reciprocals of the diagonal."""
+    columns = gl.arange(0, 32, gl.SliceLayout(0, BY_ROW))[None, :]
+    return gl.where(columns == 31, gl.rsqrt(pivots)[:, None], lower)
+
+
+@gluon.jit
+def solve_rows(block: gl.tensor, lower: gl.tensor) -> gl.tensor:
+    """block lower⁻ᵀ, for one matrix that has the whole warp.
+
+    Substitution is as accurate for an ill-conditioned triangle as for any other; multiplying by an inverse is not.
+    It finishes eight columns at a time: in any other order the assembler loads multipliers early, and spills them.
+    """
+    unswizzled: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    transposed = gl.allocate_shared_memory(lower.dtype, [32, 32], unswizzled, gl.permute(lower, [1, 0]))
+    columns = ()
+    for first in gl.static_range(0, 32, SPAN):
+        span = side_by_side([column_of(block, first + c)[:, None] for c in (0, 1, 2, 3, 4, 5, 6, 7)])
+        multipliers = transposed.slice(first, SPAN, 1)
+        reciprocals, _ = gl.broadcast(multipliers.slice(31, 1).load(BY_ROW), span)
+        for k in gl.static_range(first + SPAN):
+            if k >= first:
+                columns += ((column_of(span, k - first) * column_of(reciprocals, k - first))[:, None],)
+            span -= columns[k] * multipliers.slice(k, 1).load(BY_ROW)
+    return side_by_side(columns)
 
 
 @gluon.jit

@@ -20,16 +20,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from gluon_kernels import Launch
+from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
+from gluon_kernels.mail import mailbox, post, receive
 from gluon_kernels.pivots import (
     BY_LANE,
     BY_ROW,
     NO_FAILURE,
-    column_of,
     factor_block_column,
     failing_minor,
+    for_solving,
     lower_triangle,
-    side_by_side,
+    solve_rows,
 )
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, tasks_in_panel, wait_for
@@ -40,34 +42,45 @@ from gluon_kernels.shadow import (
     load_scales,
     reciprocal,
     request,
-    shadow_row,
-    split,
+    split_into,
     split_product,
     stage_of,
-    tile_offsets,
+    store_shadow,
 )
 from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, strides_of
 
 MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8]))
+REGISTERS = 168  # lets 12 warps share an SM; uncapped, the assembler takes 255 and large batches lose a fifth
 
 
 @gluon.jit
-def solve_rows(tile: gl.tensor, DIAGONAL: gl.tensor) -> gl.tensor:
-    """tile L⁻ᵀ. Row k at DIAGONAL is column k of L, with the reciprocal on the diagonal.
-
-    Substitution is as accurate for an ill-conditioned L as for any other; multiplying by an inverse is not.
-    """
-    rows, columns = indices(TILE, TILE, coalesced(TILE, TILE, False, 4))
-    transposed = gl.load(DIAGONAL + rows * TILE + columns, cache_modifier=".cg")
-    unswizzled: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    shared = gl.allocate_shared_memory(gl.float32, [TILE, TILE], unswizzled, transposed)
-    solved = ()
-    for k in gl.static_range(TILE):
-        multipliers, _ = gl.broadcast(shared.slice(k, 1).load(BY_ROW), tile)
-        column = (column_of(tile, k) * column_of(multipliers, k))[:, None]
-        tile -= column * multipliers
-        solved += (column,)
-    return side_by_side(solved)
+def absorb(
+    tile: gl.tensor, diagonal: gl.tensor, owns_diagonal: gl.tensor, SHADOW: gl.tensor, MAIL: gl.tensor,
+    PROGRESS: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, first: gl.tensor,
+) -> gl.tuple:  # fmt: skip
+    """Subtract block columns `first` to j - 1. If the next one is ready, it travels while this one multiplies."""
+    ring = gl.allocate_shared_memory(gl.float16, [4 * 2, TILE, TILE], SWIZZLED)
+    ready, requested = first, first
+    for k in range(first, j):
+        l_ik, l_jk = stage_of(ring, k)
+        if k == j - 1:
+            split_into(l_jk, receive(mailbox(MAIL, member, n, j, k), i - j))
+        if ready <= k:
+            ready = wait_for(PROGRESS, i, j, k)
+        while requested < gl.minimum(ready, k + 2):
+            request(stage_of(ring, requested)[0], SHADOW, member, n, i, requested)
+            if requested < j - 1:
+                request(stage_of(ring, requested)[1], SHADOW, member, n, j, requested)
+            async_copy.commit_group()
+            requested += 1
+        if requested == k + 1:
+            async_copy.commit_group()  # an empty group stands in for the step that is not ready
+        async_copy.wait_group(1)
+        barrier()  # every lane's share of step k has arrived
+        tile -= split_product(l_ik, l_jk, MMA)
+        if owns_diagonal:
+            diagonal -= split_product(l_ik, l_ik, MMA)
+    return tile, diagonal
 
 
 @gluon.jit
@@ -92,61 +105,45 @@ def report(INFO: gl.tensor, failure: gl.tensor) -> None:
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "cohort", "n", "first", "last"])
 def ryuko_panel(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
-    HIGH: gl.tensor, LOW: gl.tensor, DIAGONALS: gl.tensor, SCALES: gl.tensor, PROGRESS: gl.tensor, TICKETS: gl.tensor,
-    batch: gl.tensor, cohort: gl.tensor, n: gl.tensor, first: gl.tensor, last: gl.tensor,
+    SHADOW: gl.tensor, MAIL: gl.tensor, SCALES: gl.tensor, PROGRESS: gl.tensor, TICKETS: gl.tensor,
+    batch: gl.tensor, cohort: gl.tensor, n: gl.tensor, first: gl.tensor, last: gl.tensor, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """Factor tile columns `first` to `last` - 1, from which all earlier columns have been subtracted."""
+    follow_previous_launch(CHAINED)
     tiles = gl.cdiv(n, TILE)
     member, i, j = draw_ticket(TICKETS + first, batch, cohort, first, tiles)
     PROGRESS += member.to(gl.int64) * tiles * COUNTER_STRIDE
-    DIAGONALS += member.to(gl.int64) * (tiles - 1) * (TILE * TILE)
     owns_diagonal = (i == j + 1) & (i < last)
-    matrix_rows = i * TILE + gl.arange(0, TILE, BY_LANE)
-    unscale = reciprocal(load_scales(SCALES, member, n, matrix_rows))
+    rows = i * TILE + gl.arange(0, TILE, BY_LANE)
+    unscale = reciprocal(load_scales(SCALES, member, n, rows))
 
     diagonal = gl.full([TILE, TILE], 0, gl.float32, MMA)
     if owns_diagonal:
-        diagonal = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, TILE, MMA)
+        diagonal = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
 
     solved = gl.full([TILE, TILE], 0, gl.float32, BY_ROW)
     if j >= first:
-        tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, TILE, MMA)
-        ring = gl.allocate_shared_memory(gl.float16, [4 * 2, TILE, TILE], SWIZZLED)
-        ready = 0
-        for k in range(first - 1, j):
-            if k + 1 < j:  # the next step's operands travel while this one multiplies
-                ready = wait_for(PROGRESS, i, j, k + 1, ready)
-                request(stage_of(ring, k + 1)[0], HIGH, LOW, member, n, i, k + 1)
-                request(stage_of(ring, k + 1)[1], HIGH, LOW, member, n, j, k + 1)
-            async_copy.commit_group()
-            if k >= first:
-                async_copy.wait_group(1)
-                barrier()  # every lane's share of step k has arrived
-                l_ik, l_jk = stage_of(ring, k)
-                tile -= split_product(l_ik, l_jk, MMA)
-                if owns_diagonal:
-                    diagonal -= split_product(l_ik, l_ik, MMA)
-
+        tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
+        tile, diagonal = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first)
         unsolved = gl.convert_layout(tile, BY_ROW)
-        wait_for(PROGRESS, j, j, j, ready)
-        solved = solve_rows(unsolved, DIAGONALS + j * (TILE * TILE))
-        l_ij = [gl.allocate_shared_memory(gl.float16, [TILE, TILE], SWIZZLED, part) for part in split(solved)]
-        _, within = tile_offsets(TILE)
-        start = shadow_row(member, n, i, j).to(gl.int64) * TILE
-        gl.store(HIGH + start + within, l_ij[0].load(within.type.layout))
-        gl.store(LOW + start + within, l_ij[1].load(within.type.layout))
+        l_jj = receive(mailbox(MAIL, member, n, j, j), i - j)
+        solved = solve_rows(unsolved, l_jj)
+        parts = gl.allocate_shared_memory(gl.float16, [2, TILE, TILE], SWIZZLED)
+        l_ij = (parts.index(0), parts.index(1))
+        split_into(l_ij, solved)
         if owns_diagonal:
+            if i + 1 < tiles:
+                post(mailbox(MAIL, member, n, i, j), solved)
             diagonal -= split_product(l_ij, l_ij, MMA)
-        publish(PROGRESS, i, j)
+        else:
+            store_shadow(l_ij, SHADOW, member, n, i, j)
+            publish(PROGRESS, i, j)
 
     if owns_diagonal:
         finished, _, pivots = factor_block_column(((gl.convert_layout(diagonal, BY_ROW),),))
         if i + 1 < tiles:
-            rows, columns = indices(TILE, TILE, BY_ROW)
-            handed_on = gl.where(rows == columns, gl.rsqrt(pivots)[:, None], finished[0])
-            gl.store(DIAGONALS + i * (TILE * TILE) + columns * TILE + rows, handed_on)
-            publish(PROGRESS, i, i)
-        report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, matrix_rows, n), 0))
+            post(mailbox(MAIL, member, n, i, i), for_solving(finished[0], pivots))
+        report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, rows, n), 0))
         store_tile(FACTOR, factor, member, n, i, i, lower_triangle(finished[0]) * unscale[:, None])
 
     # Nothing waits for the caller's copy, so it comes last.
@@ -156,12 +153,14 @@ def ryuko_panel(
 
 
 def launch_panel(
-    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, scratch: Scratch, columns: range, cohort: int
-) -> Launch:
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, scratch: Scratch, columns: range, cohort: int,
+    chained: bool,
+) -> Launch:  # fmt: skip
     """Factor `columns`, which start at a multiple of 32, and every row below them."""
     batch, n, _ = source.shape
     first, last, tiles = (triton.cdiv(edge, TILE.value) for edge in (columns.start, columns.stop, n))
+    assert last != tiles - 1, "the shadow has no place for what a last panel of one tile would need"
     arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
-    sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first, last=last)
+    sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first, last=last, num_warps=1, maxnreg=REGISTERS)
     programs = batch * tasks_in_panel(tiles - first, last - first)
-    return ryuko_panel, programs, arguments | scratch._asdict() | sizes | dict(num_warps=1, maxnreg=168)
+    return ryuko_panel, programs, arguments | scratch._asdict() | sizes | chaining(chained)

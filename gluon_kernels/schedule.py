@@ -10,13 +10,14 @@ A warp draws a ticket when it starts. Tickets go out column by column, and a til
 Each ticket number stands for `cohort` consecutive tickets, one for each of that many matrices. Cohorts follow one
 another, so that the shadows in use fit in L2.
 
-Each tile row has a progress counter: how many of its tiles, from the left, are finished.
+Each tile row has a progress counter: how many of its tiles, from the left, are in the shadow.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.compat import barrier
+from gluon_kernels.pivots import BY_LANE
 
 COUNTER_STRIDE = gl.constexpr(8)  # a 32-byte sector for each counter
 
@@ -45,16 +46,21 @@ def draw_ticket(TICKET: gl.tensor, batch: gl.tensor, cohort: gl.tensor, first: g
 
 
 @gluon.jit
-def load_acquire(COUNTER: gl.tensor) -> gl.tensor:
-    """Every lane reads, so every lane's later loads are ordered after the stores that `publish` released."""
-    return gl.inline_asm_elementwise("ld.acquire.gpu.b32 $0, [$1];", "=r,l", [COUNTER], gl.int32, False, 1)
+def load_acquire(pointers: gl.tensor) -> gl.tensor:
+    """Later loads see the stores that `publish` released with the value read."""
+    return gl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [pointers], gl.int32, False, 1)
 
 
 @gluon.jit
-def wait_for(PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, k: gl.tensor, ready: gl.tensor) -> gl.tensor:
-    """Wait for tiles (i, k) and (j, k). Takes and returns how many tiles of both rows are known to be finished."""
+def wait_for(PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, k: gl.tensor) -> gl.tensor:
+    """Wait for the shadows of tiles (i, k) and (j, k). Returns the first column that may still be missing."""
+    rows = gl.where(gl.arange(0, 32, BY_LANE) == 0, i, j)  # one trip to L2 reads both counters
+    ready = k
     while ready <= k:
-        ready = gl.minimum(load_acquire(PROGRESS + i * COUNTER_STRIDE), load_acquire(PROGRESS + j * COUNTER_STRIDE))
+        finished = load_acquire(PROGRESS + rows * COUNTER_STRIDE)
+        # Tile (j, j - 1) comes by mail and is never counted.
+        ready = gl.min(gl.where((rows == j) & (finished == j - 1), j, finished), 0)
+    barrier()  # orders each lane's acquire before the other lanes' loads
     return ready
 
 

@@ -5,13 +5,13 @@ in fp16's range, whatever the input's units. The kernels work on the scaled matr
 
     S L  =  high + low            high = fp16(S L),  low = fp16(S L - high)
 
-A row overflows only if its own pivot fails anyway. HIGH and LOW hold the 32 x 32 tiles below the diagonal,
-block column after block column, so that the tiles of a block column form one array that is 32 wide:
+A row overflows only if its own pivot fails anyway. SHADOW is one array, 32 wide. It holds each matrix's block
+columns in turn: first the high parts of the tiles below the diagonal, then their low parts.
 
-    .
-    0  .
-    1  3  .
-    2  4  5  .
+    .                    .
+    0  .                 3  .              The last tile below the diagonal has no place, because only its
+    1  6  .              4  8  .           own warp uses it.
+    2  7  -  .           5  9  -  .
 """
 
 from triton.experimental import gluon
@@ -23,13 +23,6 @@ from gluon_kernels.strided import Strides, indices, inside, offsets
 
 TILE = gl.constexpr(32)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(64, 16))
-
-
-@gluon.jit
-def shadow_row(member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor) -> gl.tensor:
-    """Where tile (i, k) starts in HIGH and LOW, in rows of 32 elements."""
-    tiles = gl.cdiv(n, TILE)
-    return (member * (tiles * (tiles - 1) // 2) + k * (2 * tiles - k - 1) // 2 + (i - k - 1)) * TILE
 
 
 @gluon.jit
@@ -54,26 +47,76 @@ def load_scales(SCALES: gl.tensor, member: gl.tensor, n: gl.tensor, rows: gl.ten
 @gluon.jit
 def load_scaled(
     SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, member: gl.tensor, n: gl.tensor,
-    top: gl.tensor, left: gl.tensor, SIZE: gl.constexpr, layout: gl.constexpr,
+    top: gl.tensor, left: gl.tensor, shape: gl.constexpr, layout: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """A square tile of S A S."""
-    rows, columns = indices(SIZE, SIZE, layout)
+    """A tile of S A S."""
+    rows, columns = indices(shape[0], shape[1], layout)
     rows, columns = rows + top, columns + left
     tile = gl.load(SOURCE + offsets(strides, member, rows, columns), inside(strides, rows, columns, n), other=0.0)
     return tile * load_scales(SCALES, member, n, rows) * load_scales(SCALES, member, n, columns)
 
 
 @gluon.jit
-def split(tile: gl.tensor) -> gl.tuple:
-    high = tile.to(gl.float16)
-    return high, (tile - high.to(gl.float32)).to(gl.float16)
+def store_unscaled(
+    FACTOR: gl.tensor, strides: Strides, SCALES: gl.tensor, member: gl.tensor, n: gl.tensor,
+    top: gl.tensor, left: gl.tensor, tile: gl.tensor,
+) -> None:  # fmt: skip
+    """The inverse of `load_scaled`."""
+    layout: gl.constexpr = tile.type.layout
+    rows, columns = indices(tile.shape[0], tile.shape[1], layout)
+    rows, columns = rows + top, columns + left
+    tile = tile * reciprocal(load_scales(SCALES, member, n, rows)) * reciprocal(load_scales(SCALES, member, n, columns))
+    gl.store(FACTOR + offsets(strides, member, rows, columns), tile, inside(strides, rows, columns, n))
 
 
 @gluon.jit
-def tile_offsets(height: gl.constexpr) -> gl.tuple:
-    """Row numbers and offsets for moving rows of the shadow, 16 bytes a lane."""
+def split_into(buffers: gl.tuple, tile: gl.tensor) -> None:
+    """Write a tile to a (high, low) pair of buffers in shared memory."""
+    high = tile.to(gl.float16)
+    buffers[0].store(high)
+    buffers[1].store((tile - high.to(gl.float32)).to(gl.float16))
+
+
+def shadow_rows_for(tiles: int) -> int:
+    """For one matrix of this many tile rows."""
+    return (tiles * (tiles - 1) - 2) * TILE.value
+
+
+@gluon.jit
+def shadow_rows(member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor) -> gl.tuple:
+    """The rows of SHADOW at which the high and the low part of tile (i, k) start."""
+    tiles = gl.cdiv(n, TILE)
+    high = member * (tiles * (tiles - 1) - 2) + k * (2 * tiles - k - 1) + (i - k - 1)
+    return high * TILE, (high + tiles - k - 1) * TILE
+
+
+@gluon.jit
+def shadow_pointers(
+    SHADOW: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor, height: gl.constexpr
+) -> gl.tuple:
+    """Row numbers, and (high, low) pointers for moving block column k from tile i down, 16 bytes a lane."""
     rows, columns = indices(height, TILE, gl.BlockedLayout([1, 8], [8, 4], [gl.num_warps(), 1], [1, 0]))
-    return rows, rows * TILE + columns
+    starts = [SHADOW + row.to(gl.int64) * TILE for row in shadow_rows(member, n, i, k)]
+    return rows, [start + (rows * TILE + columns) for start in starts]
+
+
+@gluon.jit
+def store_shadow(
+    buffers: gl.tuple, SHADOW: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor
+) -> None:
+    _, pointers = shadow_pointers(SHADOW, member, n, i, k, TILE)
+    for part in gl.static_range(2):
+        gl.store(pointers[part], buffers[part].load(pointers[part].type.layout))
+
+
+@gluon.jit
+def request(buffers: gl.tuple, SHADOW: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor) -> None:
+    """Start copying block column k, from tile i down, into a (high, low) pair of buffers."""
+    height: gl.constexpr = buffers[0].shape[0]
+    rows, pointers = shadow_pointers(SHADOW, member, n, i, k, height)
+    mask = None if height == TILE else rows < n - i * TILE
+    for part in gl.static_range(2):
+        async_load(buffers[part], pointers[part], mask, cache_modifier=".cg")
 
 
 @gluon.jit
@@ -81,19 +124,6 @@ def stage_of(ring: gl.shared_memory_descriptor, k: gl.tensor) -> gl.tuple:
     """The buffers for block column k, in a ring of shape [4 * stages, height, 32]: (high, low) of each operand."""
     first = k % (ring.shape[0] // 4) * 4
     return (ring.index(first), ring.index(first + 1)), (ring.index(first + 2), ring.index(first + 3))
-
-
-@gluon.jit
-def request(
-    buffers: gl.tuple, HIGH: gl.tensor, LOW: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor
-) -> None:
-    """Start copying block column k, from tile i down, into a (high, low) pair of buffers."""
-    height: gl.constexpr = buffers[0].shape[0]
-    rows, within = tile_offsets(height)
-    start = shadow_row(member, n, i, k).to(gl.int64) * TILE
-    mask = None if height == TILE else rows < n - i * TILE
-    async_load(buffers[0], HIGH + start + within, mask, cache_modifier=".cg")
-    async_load(buffers[1], LOW + start + within, mask, cache_modifier=".cg")
 
 
 @gluon.jit

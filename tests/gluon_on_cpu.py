@@ -6,12 +6,15 @@ masked loads hold NaN, an asynchronous copy lands only when it is waited for, an
 """
 
 import ast
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonJITFunction
+from triton.experimental.gluon.language.nvidia.hopper.mbarrier import MBarrierLayout
 from triton.runtime.jit import ConstexprFunction
 
 DTYPES = {gl.float16: "f2", gl.float32: "f4", gl.float64: "f8", gl.int32: "i4", gl.uint32: "u4", gl.int64: "i8"}
@@ -46,6 +49,7 @@ def value(array, dtype=None):
 
 class Pointer:
     __array_ufunc__ = None
+    type = Value.type
 
     def __init__(self, memory, offsets):
         self.memory, self.offsets = memory, np.asarray(offsets, np.int64)
@@ -61,7 +65,10 @@ class Pointer:
         return offsets, mask, values
 
 
-def load(pointer, mask=None, other=None, **_):
+def load(pointer, mask=None, other=None, volatile=False, **_):
+    program.polls += volatile
+    if program.polls > LONGEST_WAIT:
+        raise TimeoutError("a program waits for one with a later ticket")
     poison = np.nan if pointer.memory.dtype.kind == "f" else -1
     offsets, mask, result = pointer.active(mask, poison if other is None else other)
     result = np.array(result, pointer.memory.dtype)
@@ -81,13 +88,6 @@ def atomic(combine):
         return old
 
     return operation
-
-
-def poll(pointer):
-    program.polls += 1
-    if program.polls > LONGEST_WAIT:
-        raise TimeoutError("a program waits for one with a later ticket")
-    return load(pointer)
 
 
 class Shared:
@@ -111,10 +111,14 @@ class Shared:
 
 
 def allocate_shared_memory(dtype, shape, layout, values=np.nan):
-    return Shared(np.full(shape, values, numpy_dtype(dtype)))
+    return Shared(np.full(shape, values, object if isinstance(layout, MBarrierLayout) else numpy_dtype(dtype)))
 
 
-def async_load(buffer, pointer, mask=None, **_):
+def async_load(*operands, **_):
+    """`async_copy` and `tma` give their loads the same name."""
+    if not isinstance(operands[0], Shared):
+        return tma_load(*operands)
+    buffer, pointer, mask = operands
     program.copies[-1].append((buffer, load(pointer, mask, 0)))
     buffer.store(np.nan)
 
@@ -123,6 +127,52 @@ def wait_group(outstanding=0):
     while len(program.copies) > outstanding + 1:
         for buffer, values in program.copies.pop(0):
             buffer.store(values)
+
+
+class MBarrier:
+    """The state of one mbarrier, kept in its shared-memory word: phases completed, arrivals and bytes awaited."""
+
+    changed = threading.Condition()
+
+    def __init__(self, count):
+        self.count, self.missing, self.bytes, self.phase = count, count, 0, 0
+
+    @staticmethod
+    def signal(word, arrivals=1, size=0):
+        with MBarrier.changed:
+            self = word.array[0]
+            self.missing, self.bytes = self.missing - arrivals, self.bytes + size
+            if self.missing == self.bytes == 0:
+                self.missing, self.phase = self.count, self.phase + 1
+                MBarrier.changed.notify_all()
+
+    @staticmethod
+    def wait(word, parity):
+        with MBarrier.changed:
+            if not MBarrier.changed.wait_for(lambda: word.array[0].phase % 2 != parity, timeout=60):
+                raise TimeoutError("an mbarrier's phase never ends")
+
+
+def tma_load(descriptor, corner, barrier, buffer):
+    rows = descriptor.base.numpy()[corner[0] : corner[0] + buffer.shape[0]]
+    buffer.store(0)
+    buffer.array[: len(rows)] = rows
+    MBarrier.signal(barrier, 0, -buffer.array.nbytes)
+
+
+def warpgroup_mma(a, b, total, use_acc=True, is_async=False):
+    product = value(a.array.astype(total.dtype) @ b.array.astype(total.dtype))
+    return total + product if use_acc else product
+
+
+def warp_specialize(partitions, warps, registers):
+    def work(function, arguments):
+        with np.errstate(all="ignore"):
+            function(*arguments)
+
+    with ThreadPoolExecutor(len(partitions)) as threads:
+        for future in [threads.submit(work, *partition) for partition in partitions]:
+            future.result()
 
 
 def rsqrt(x):
@@ -150,6 +200,14 @@ OPERATIONS = {
     "async_copy_global_to_shared": async_load,
     "commit_group": lambda: program.copies.append([]),
     "wait_group": wait_group,
+    "init": lambda word, count: word.store(MBarrier(count)),
+    "expect": lambda word, size: MBarrier.signal(word, 1, size),
+    "arrive": MBarrier.signal,
+    "wait": MBarrier.wait,
+    "warp_specialize": warp_specialize,
+    "warpgroup_mma": warpgroup_mma,
+    "warpgroup_mma_wait": lambda outstanding, results: results[0],
+    "fence_async_shared": nothing,
     "barrier": nothing,
     "thread_barrier": nothing,
     "mma_v2": lambda a, b, total: total + a.astype(total.dtype) @ b.astype(total.dtype),
@@ -177,7 +235,11 @@ OPERATIONS = {
     "cdiv": lambda a, b: (a + b - 1) // b,
 }
 # The kernels' own helpers that wrap inline PTX.
-PTX_HELPERS = {"load_acquire": poll}
+PTX_HELPERS = {
+    "load_acquire": lambda pointer: load(pointer, volatile=True),
+    "store_relaxed": store,
+    "follow_previous_launch": nothing,
+}
 
 
 class Namespace:
@@ -230,7 +292,7 @@ def argument(given):
         return given._make(map(argument, given))
     if isinstance(given, gl.constexpr):
         return given.value
-    return value(given, "i4" if given < 2**31 else "i8")
+    return value(given, "i4" if given < 2**31 else "i8") if isinstance(given, int) else given
 
 
 def run(kernel, *, grid, warmup, **given):

@@ -2,6 +2,9 @@
 
 `factor_block` has one program a matrix, and is the whole factorization for n <= 32. `solve_below` has one program
 for every 32 rows. Each program reads only the part of A that it overwrites, so the factor may replace the source.
+
+A tile is a tuple of column vectors and the loops are unrolled, so an entry of L11 costs one shuffle. Picking
+columns out of a 2-D tile with reductions is several times slower.
 """
 
 import torch
@@ -9,30 +12,25 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
-from triton_kernels.cholesky.strided import pointers
+from triton_kernels.cholesky.strided import load_columns, pointers, store_columns
 
 WIDTH = tl.constexpr(32)
 INFINITY = tl.constexpr(float("inf"))
+NO_FAILURE = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def column_of(tile: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """Selects, because a product with zero would let a NaN through from another column."""
-    return tl.sum(tl.where(tl.arange(0, tile.shape[1])[None, :] == k, tile, 0.0), 1)
+def minus_earlier(column: tl.tensor, finished: tl.tuple, l11: tl.tuple, row: tl.tensor) -> tl.tensor:
+    """column - Σ finished[k] L11[row, k]"""
+    for k in tl.static_range(len(finished)):
+        column -= finished[k] * tl.gather(l11[k], row, 0)
+    return column
 
 
 @triton.jit
-def eliminate(tile: tl.tensor, k: tl.tensor, column: tl.tensor, multipliers: tl.tensor) -> tl.tensor:
-    """Make `column` column k, and subtract its multiples from the columns to the right."""
-    columns = tl.arange(0, tile.shape[1])[None, :]
-    rest = tl.where(columns > k, tile - column[:, None] * multipliers[None, :], tile)
-    return tl.where(columns == k, column[:, None], rest)
-
-
-@triton.jit
-def is_positive_normal(pivot: tl.tensor) -> tl.tensor:
-    smallest = tl.full((), 2.0**-1022 if pivot.dtype == tl.float64 else 2.0**-126, pivot.dtype)
-    return (pivot >= smallest) & (pivot < INFINITY)
+def is_positive_normal(pivots: tl.tensor) -> tl.tensor:
+    smallest = tl.full((), 2.0**-1022 if pivots.dtype == tl.float64 else 2.0**-126, pivots.dtype)
+    return (pivots >= smallest) & (pivots < INFINITY)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -40,23 +38,21 @@ def factor_block(
     SOURCE: tl.tensor, source: tl.tuple, FACTOR: tl.tensor, factor: tl.tuple, INFO: tl.tensor,
     n: tl.tensor, first: tl.tensor, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    member = tl.program_id(0)
-    index = tl.arange(0, SIZE)
-    rows, columns = first * WIDTH + index[:, None], first * WIDTH + index[None, :]
-    inside = (rows < n) & (columns < n)
-    tile = tl.load(pointers(SOURCE, source, member, rows, columns), inside, other=0.0)
+    """What lies above the diagonal or below row n, NaN included, never reaches the entries that are kept."""
+    member, index = tl.program_id(0), tl.arange(0, SIZE)
+    rows = first * WIDTH + index
+    a11 = load_columns(SOURCE, source, member, n, rows, first * WIDTH)
+    l11, pivots = (), a11[0]
+    for j in tl.static_range(SIZE):
+        row = tl.full([SIZE], j, tl.int32)
+        column = minus_earlier(a11[j], l11, l11, row)
+        pivots = tl.where(index == j, column, pivots)
+        l11 += (tl.where(index >= j, column * tl.rsqrt(tl.gather(column, row, 0)), 0.0),)
+    store_columns(FACTOR, factor, member, n, rows, first * WIDTH, l11)
 
-    failure = 0
-    for k in range(0, tl.minimum(SIZE, n - first * WIDTH)):
-        column = column_of(tile, k)
-        pivot = tl.sum(tl.where(index == k, column, 0.0))
-        failure = tl.where((failure != 0) | is_positive_normal(pivot), failure, first * WIDTH + k + 1)
-        column *= tl.rsqrt(pivot)
-        tile = eliminate(tile, k, column, column)
-
-    tl.store(pointers(FACTOR, factor, member, rows, columns), tl.where(columns <= rows, tile, 0.0), inside)
+    failure = tl.min(tl.where(is_positive_normal(pivots) | (rows >= n), NO_FAILURE, rows + 1))
     earlier = tl.load(INFO + member, first > 0, other=0)
-    tl.store(INFO + member, failure, earlier == 0)
+    tl.store(INFO + member, tl.where(failure == NO_FAILURE, 0, failure), earlier == 0)
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -66,16 +62,16 @@ def solve_below(
     """By substitution, which is as accurate for an ill-conditioned L11 as for any other."""
     tiles_below = tl.cdiv(n, WIDTH) - first - 1
     member = tl.program_id(0) // tiles_below
-    rows = (first + 1 + tl.program_id(0) % tiles_below) * WIDTH + tl.arange(0, WIDTH)
     columns = first * WIDTH + tl.arange(0, WIDTH)
-    tile = tl.load(pointers(SOURCE, source, member, rows[:, None], columns[None, :]), rows[:, None] < n, other=0.0)
-
-    for k in range(WIDTH):
-        pivot = first * WIDTH + k
-        column = column_of(tile, k) * (1.0 / tl.load(pointers(FACTOR, factor, member, pivot, pivot)))
-        tile = eliminate(tile, k, column, tl.load(pointers(FACTOR, factor, member, columns, pivot)))
-
-    tl.store(pointers(FACTOR, factor, member, rows[:, None], columns[None, :]), tile, rows[:, None] < n)
+    rows = columns + (1 + tl.program_id(0) % tiles_below) * WIDTH
+    a21 = load_columns(SOURCE, source, member, n, rows, first * WIDTH)
+    l11 = load_columns(FACTOR, factor, member, n, columns, first * WIDTH)
+    reciprocals = 1.0 / tl.load(pointers(FACTOR, factor, member, columns, columns))
+    l21 = ()
+    for j in tl.static_range(WIDTH):
+        row = tl.full([WIDTH], j, tl.int32)
+        l21 += (minus_earlier(a21[j], l21, l11, row) * tl.gather(reciprocals, row, 0),)
+    store_columns(FACTOR, factor, member, n, rows, first * WIDTH, l21)
     tl.store(pointers(FACTOR, factor, member, columns[:, None], rows[None, :]), 0.0, rows[None, :] < n)
 
 
@@ -84,7 +80,7 @@ def launch_panel(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor,
     batch, n, _ = source.shape
     matrices = dict(SOURCE=source, source=source.stride(), FACTOR=factor, factor=factor.stride())
     arguments = matrices | dict(n=n, first=columns.start // WIDTH.value, num_warps=1)
-    size = min(WIDTH.value, max(8, triton.next_power_of_2(n)))
+    size = min(WIDTH.value, max(4, triton.next_power_of_2(n)))
     launches = [(factor_block, batch, arguments | dict(INFO=info, SIZE=size))]
     if columns.stop < n:
         launches.append((solve_below, batch * triton.cdiv(n - columns.stop, WIDTH.value), arguments))

@@ -1,0 +1,16 @@
+"""Programmatic dependent launch: on sm_90 and newer a kernel is set up while the one before it drains."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def follow_previous_launch(CHAINED: gl.constexpr) -> None:
+    """Call first. Returns when the previous launch has ended and its stores are visible."""
+    if CHAINED:
+        gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
+
+
+def chaining(chained: bool) -> dict[str, bool]:
+    """The launch arguments for a kernel that calls `follow_previous_launch`."""
+    return dict(CHAINED=chained, launch_pdl=chained)
