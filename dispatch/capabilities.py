@@ -25,7 +25,7 @@ class Capabilities:
         return int(self.arch.removeprefix("sm_")) if self.backend == "cuda" else 0
 
 
-KERNEL_MODULES = {"gluon": "gluon_kernels.ryuko_panel", "triton": "triton_kernels.cholesky.update"}
+KERNEL_MODULES = {"gluon": "gluon_kernels.hopper_update", "triton": "triton_kernels.cholesky.update"}
 
 
 def one_line(error: BaseException) -> str:
@@ -48,7 +48,8 @@ def describe(backend: str, arch: str = "", name: str = "") -> Capabilities:
             importlib.import_module(module)
         except Exception as error:  # a missing or incompatible Triton can raise anything; it becomes a refusal
             errors[tier] = one_line(error)
-    version, interpreted = (), False  # type: tuple[int, ...], bool
+    version: tuple[int, ...] = ()
+    interpreted = False
     if "triton" not in errors:
         import triton
 

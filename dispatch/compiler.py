@@ -4,11 +4,13 @@ Compiling apart from launching lets a failure choose another tier before anythin
 skip Triton's search for the right variant, which takes longer than the smallest kernels do.
 """
 
+import logging
 import re
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +32,7 @@ POINTER_TYPES = {
     torch.uint32: "*u32",
 }
 LAUNCHER_KNOWN = ((3, 6), (3, 7), (3, 8), (3, 9))  # releases whose `CompiledKernel.run` takes what `starter` passes
+PATIENCE = 2.0  # seconds of compiling after which the user is told why the call is slow
 
 Path = tuple[int, ...]  # a parameter's position, then positions inside tuples
 
@@ -81,7 +84,9 @@ def variant_of(launch: Launch) -> Variant:
 def compile_variant(variant: Variant, device: Capabilities) -> CompiledKernel:
     source_type = ASTSource
     if variant.kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource as source_type
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
     signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
     attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in variant.aligned}
     if device.backend == "hip":
@@ -93,20 +98,27 @@ def compile_variant(variant: Variant, device: Capabilities) -> CompiledKernel:
     return triton.compile(source, target, dict(variant.options, enable_fp_fusion=True))
 
 
-_loaded: dict[tuple[Variant, torch.device], CompiledKernel] = {}
+_compiled: dict[tuple[Variant, torch.device], Future[CompiledKernel]] = {}
 _lock = threading.Lock()
 
 
-def load(launch: Launch, device: torch.device, capabilities: Capabilities) -> CompiledKernel:
-    """The launch's kernel, ready to run on a GPU of this machine."""
-    key = variant_of(launch), device
+def load(launches: Sequence[Launch], device: torch.device, capabilities: Capabilities) -> list[CompiledKernel]:
+    """Each launch's kernel, ready to run on a GPU of this machine. New variants compile in parallel, and once."""
+    keys = [(variant_of(launch), device) for launch in launches]
     with _lock:
-        if key not in _loaded:
-            with torch.cuda.device(device):
-                compiled = compile_variant(key[0], capabilities)
-                compiled[1, 1, 1]  # loads the code and checks it against the GPU's limits; launches nothing
-            _loaded[key] = compiled
-        return _loaded[key]
+        if new := [key for key in dict.fromkeys(keys) if key not in _compiled]:
+            with ThreadPoolExecutor() as threads:
+                _compiled.update({key: threads.submit(compile_variant, key[0], capabilities) for key in new})
+                if wait([_compiled[key] for key in new], PATIENCE).not_done:
+                    logging.getLogger("dispatch").warning(
+                        "gluon-cholesky: compiling kernels, which Triton then keeps on disk. "
+                        "`python -m dispatch --warm` does this ahead of time."
+                    )
+        kernels = [_compiled[key].result() for key in keys]
+        with torch.cuda.device(device):
+            for kernel in set(kernels):
+                kernel[1, 1, 1]  # loads the code and checks it against the GPU's limits; launches nothing
+    return kernels
 
 
 def starter(compiled: CompiledKernel, programs: int, capabilities: Capabilities) -> Any:

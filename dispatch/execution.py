@@ -1,5 +1,7 @@
 """Run a checked call on plain tensors: find its plan, give the results a place, and write the record."""
 
+from collections.abc import Iterable
+
 import torch
 
 from dispatch import records
@@ -19,12 +21,11 @@ def plan_call(A: torch.Tensor, out: torch.Tensor | None, options: Options) -> Pl
 
 
 def factor_new(A: torch.Tensor, options: Options, check_errors: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    record, run, new_factor, new_info = plan_call(A, None, options)
-    factor, info = new_factor(), new_info()
-    run(A, factor, info)
-    records.write(record)
+    plan = plan_call(A, None, options)
+    factor, info = plan.factor(A)
+    records.write(plan.record)
     if check_errors:
-        check_info(record.op, info)
+        check_info(plan.record.op, info)
     return factor, info
 
 
@@ -39,22 +40,24 @@ def factor_into(A: torch.Tensor, out: torch.Tensor, options: Options) -> torch.T
     else:
         if out.shape != A.shape:
             out.resize_(A.shape)
-        # A piece at a time, so that the temporary factor is small. Overlapping tensors must be done whole.
-        axis = max(range(info.dim()), key=info.size, default=None)
-        whole = axis is None or overlap(A, out)
-        pieces = [(A, out, info)] if whole else zip(*(t.chunk(PIECES, axis) for t in (A, out, info)), strict=True)
-        for source, target, target_info in pieces:
-            _, run, new_factor, new_info = plan_call(source, None, options)
-            factor, piece_info = new_factor(), new_info()
-            run(source, factor, piece_info)
+        for source, target, target_info in pieces(A, out, info):
+            factor, piece_info = plan_call(source, None, options).factor(source)
             target.copy_(factor)
             target_info.copy_(piece_info)
     records.write(record)
     return info
 
 
+def pieces(A: torch.Tensor, out: torch.Tensor, info: torch.Tensor) -> Iterable[tuple[torch.Tensor, ...]]:
+    """Parts of the batch, so that a temporary factor is small. Tensors that overlap must be done whole."""
+    if info.numel() <= 1 or overlap(A, out):
+        return [(A, out, info)]
+    axis = max(range(info.dim()), key=info.size)
+    return zip(*(tensor.chunk(PIECES, axis) for tensor in (A, out, info)), strict=True)
+
+
 def is_writable(out: torch.Tensor, A: torch.Tensor) -> bool:
-    """Whether kernels can write straight to `out`. They can replace A element for element, but not shifted or turned."""
+    """Whether kernels can write straight to `out`. They can replace A, but not a shifted or turned view of it."""
     if out.shape != A.shape or out.is_neg() or placement_of(out) is None:
         return False
     return member_stride(out.shape, out.stride()) is not None and not overlap(A, out)

@@ -34,8 +34,8 @@ def at_full_precision(
     formula: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], L: torch.Tensor, other: torch.Tensor
 ) -> torch.Tensor:
     """Autocast and TF32 would lower the products' precision. The TF32 switch is global, so widen instead."""
-    switch = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}.get(L.device.type)
-    lowered = switch is not None and switch.fp32_precision not in ("none", "ieee")
+    backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(L.device.type)
+    lowered = backend is not None and backend.matmul.fp32_precision not in ("none", "ieee")
     dtype = torch.promote_types(L.dtype, torch.float64) if lowered else L.dtype
     if not torch.amp.is_autocast_available(L.device.type):
         return formula(L, other)

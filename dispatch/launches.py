@@ -6,21 +6,25 @@ import torch
 
 from dispatch.blocked import Launch, factor_blocked
 from dispatch.capabilities import Capabilities
-from dispatch.tuning import Config
+from dispatch.tuning import GluonConfig, TritonConfig
 
 LARGEST_WARP_LOCAL = 64
 
 
-def update_tile(factor: torch.Tensor, columns: range, sizes: tuple[int, ...], config: Config) -> int:
+def update_tile(factor: torch.Tensor, columns: range, sizes: list[int], fewest_tiles: int) -> int:
     """The largest of `sizes` that still gives enough tiles to fill the GPU."""
     batch, n, _ = factor.shape
     area = batch * len(columns) * (n - columns.start - len(columns) // 2)
-    fitting = [size for size in sizes if size < 2 * len(columns) and area >= config.fewest_tiles * size**2]
-    return max(fitting, default=min(sizes))
+    return max((size for size in sizes if size < 2 * len(columns) and area >= fewest_tiles * size**2), default=sizes[0])
+
+
+def has_warpgroup_mma(device: Capabilities) -> bool:
+    """Newer GPUs dropped it, and compiling it for one of them aborts the process."""
+    return device.sm == 90
 
 
 def gluon_launches(
-    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: Config
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: GluonConfig
 ) -> Iterator[Launch]:
     from gluon_kernels.hopper_update import launch_hopper_update
     from gluon_kernels.prepare import launch_prepare, scratch_for
@@ -42,12 +46,10 @@ def gluon_launches(
         return [launch_panel(current, factor, info, scratch, columns, config.cohort, chained)]
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
-        size = update_tile(factor, columns, (64, 128), config)
-        if size == 128 and device.sm == 90:
-            tall = (
-                batch * len(columns) * (n - columns.start - len(columns) // 2) >= config.fewest_tall_tiles * 256 * 128
-            )
-            return launch_hopper_update(current, factor, scratch, finished, columns, 256 if tall else 128)
+        size = update_tile(factor, columns, [64, 128], config.fewest_tiles)
+        if size == 128 and has_warpgroup_mma(device):
+            height = 256 if len(finished) >= config.tall_depth else 128
+            return launch_hopper_update(current, factor, scratch, finished, columns, height)
         return launch_split_update(current, factor, scratch, finished, columns, size, chained)
 
     yield launch_prepare(source, info, scratch, chained)
@@ -64,18 +66,18 @@ def dot_arithmetic(dtype: torch.dtype, device: Capabilities) -> str:
 
 
 def triton_launches(
-    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: Config
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: TritonConfig
 ) -> Iterator[Launch]:
     from triton_kernels.cholesky.panel import WIDTH, launch_panel
     from triton_kernels.cholesky.update import launch_update
+
+    sizes = [size for size in (32, 64, 128) if size <= config.largest_tile]
 
     def panel(current: torch.Tensor, columns: range) -> list[Launch]:
         return launch_panel(current, factor, info, columns)
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
-        size = update_tile(
-            factor, columns, (32, 64, 128) if device.sm == 90 and factor.dtype == torch.float32 else (32, 64), config
-        )
+        size = update_tile(factor, columns, sizes, config.fewest_tiles)
         return launch_update(current, factor, finished, columns, size, dot_arithmetic(factor.dtype, device))
 
     return factor_blocked(source, factor, lambda columns: len(columns) <= WIDTH.value, panel, update)

@@ -2,20 +2,22 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from dispatch import capabilities, runners, tuning
+from dispatch.blocked import Launch
 from dispatch.capabilities import Capabilities, one_line
 from dispatch.checks import check_problem
 from dispatch.problem import Problem, stand_in
 from dispatch.records import FrozenMapping, Kernel, Record, Refusal
-from dispatch.routes import ROUTES, Route
+from dispatch.routes import ROUTES
 from dispatch.runners import Runner
 from dispatch.tiers import TierUnavailable
 from dispatch.torch_tier import run_torch
+from dispatch.tuning import Config
 
 
 class Plan(NamedTuple):
@@ -23,6 +25,12 @@ class Plan(NamedTuple):
     run: Runner
     new_factor: Callable[[], torch.Tensor]
     new_info: Callable[[], torch.Tensor]
+
+    def factor(self, A: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A new factor and its `info`."""
+        factor, info = self.new_factor(), self.new_info()
+        self.run(A, factor, info)
+        return factor, info
 
 
 class CompileFailure(Exception):
@@ -40,22 +48,23 @@ def plan_for(*fields: Any) -> Plan:
 def select(problem: Problem, device: Capabilities) -> Plan:
     """The plan of the first route that can run."""
     refusals: list[Refusal] = []
-    for route in ROUTES:
-        if problem.tier not in (None, route.tier):
+    for tier, route in ROUTES.items():
+        if problem.tier not in (None, tier):
             continue
         cause = None
         if (unmet := route.first_unmet(problem, device)) is None:
+            config = None if route.launches is None else tuning.config_for(tier, problem, device)
             try:
-                return make_plan(route, problem, device, tuning.config_for(route.tier, problem, device), refusals)
+                return make_plan(tier, problem, device, config, refusals)
             except CompileFailure as failure:
                 cause, unmet = failure.__cause__, (str(failure), "Run `python -m dispatch` to see which kernels fail")
         reason, remedy = unmet
         if problem.tier is not None:
-            message = f"the {route.tier} tier cannot run this call: {reason}. {remedy}, or do not pin the tier."
+            message = f"the {tier} tier cannot run this call: {reason}. {remedy}, or do not pin the tier."
             raise TierUnavailable(message) from cause
         if cause is not None:
-            warn_once(f"the {route.tier} tier is passed over for a slower one: {reason}. {remedy}.")
-        refusals.append(Refusal(route.tier, reason))
+            warn_once(f"the {tier} tier is passed over for a slower one: {reason}. {remedy}.")
+        refusals.append(Refusal(tier, reason))
     raise AssertionError("the torch route has no requirements")
 
 
@@ -65,38 +74,48 @@ def warn_once(message: str) -> None:
 
 
 def make_plan(
-    route: Route, problem: Problem, device: Capabilities, config: tuning.Config, refusals: list[Refusal]
+    tier: str, problem: Problem, device: Capabilities, config: Config | None, refusals: Sequence[Refusal] = ()
 ) -> Plan:
+    names: list[str]
     run: Runner
     if problem.shape.numel() == 0:
         names, run = [], zero_info
-    elif route.launches is None:
+    elif config is None:
         names, run = ["linalg.cholesky_ex"], functools.partial(run_torch, upper=problem.upper)
     else:
-        names, run = kernel_runner(route, problem, device, config)
-    kernels = tuple(Kernel(name, route.tier) for name in dict.fromkeys(names))
-    numbers = FrozenMapping(**vars(config)) if len(kernels) > 1 else FrozenMapping()
-    call = tuple(problem.shape), problem.dtype, problem.device, problem.precision
+        names, run = kernel_runner(tier, problem, device, config)
+    record = Record(
+        op=problem.op,
+        tier=tier,
+        kernels=tuple(Kernel(name, tier) for name in dict.fromkeys(names)),
+        shape=tuple(problem.shape),
+        dtype=problem.dtype,
+        device=problem.device,
+        precision=problem.precision,
+        config=FrozenMapping(**vars(config)) if len(names) > 1 else FrozenMapping(),  # one launch uses no numbers
+        refusals=tuple(refusals),
+    )
     new_factor = runners.allocator(problem.shape, problem.dtype, problem.device)
-    new_info = runners.allocator(problem.shape[:-2], torch.int32, problem.device)
-    return Plan(Record(problem.op, route.tier, kernels, *call, numbers, tuple(refusals)), run, new_factor, new_info)
+    return Plan(record, run, new_factor, runners.allocator(problem.shape[:-2], torch.int32, problem.device))
 
 
 def zero_info(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> None:
     info.zero_()
 
 
-def kernel_runner(
-    route: Route, problem: Problem, device: Capabilities, config: tuning.Config
-) -> tuple[list[str], Runner]:
-    source, factor = stand_in(problem, problem.source), stand_in(problem, problem.out)
-    assert route.launches is not None and factor is not None
-    operands = (
-        stand_in(problem, problem.out) if source is None else source,
-        factor,
-        torch.empty(problem.batch, dtype=torch.int32, device="meta"),
-    )
-    launches = list(route.launches(*operands, device, config))
+def list_launches(
+    tier: str, problem: Problem, device: Capabilities, config: Config
+) -> tuple[list[Launch], list[torch.Tensor]]:
+    """The launches, and the meta tensors that stand in them for the source, the factor and `info`."""
+    launches = ROUTES[tier].launches
+    assert launches is not None
+    source = stand_in(problem, problem.out if problem.source_needs_copy else problem.source)
+    operands = [source, stand_in(problem, problem.out), torch.empty(problem.batch, dtype=torch.int32, device="meta")]
+    return list(launches(*operands, device, config)), operands
+
+
+def kernel_runner(tier: str, problem: Problem, device: Capabilities, config: Config) -> tuple[list[str], Runner]:
+    launches, operands = list_launches(tier, problem, device, config)
     make_runner = runners.interpreted_runner if device.interpreted else runners.native_runner
     try:
         run = make_runner(launches, operands, problem.device, device)
@@ -104,7 +123,6 @@ def kernel_runner(
         raise CompileFailure(f"a kernel failed to compile ({one_line(error)})") from error
 
     def copy_and_run(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> None:
-        """For batch dimensions that no single stride steps through."""
         run(factor.copy_(source), factor, info)
 
-    return [kernel.__name__ for kernel, _, _ in launches], copy_and_run if source is None else run
+    return [kernel.__name__ for kernel, _, _ in launches], copy_and_run if problem.source_needs_copy else run

@@ -29,6 +29,11 @@ class Problem(NamedTuple):
     def batch(self) -> int:
         return self.shape[:-2].numel()
 
+    @property
+    def source_needs_copy(self) -> bool:
+        """Kernels take one batch stride. Any other source is copied to the factor's place and factored there."""
+        return self.source is not None and member_stride(self.shape, self.source[0]) is None
+
 
 def placement_of(tensor: torch.Tensor) -> Placement | None:
     if type(tensor) is not torch.Tensor and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -44,14 +49,17 @@ def member_stride(shape: torch.Size, strides: tuple[int, ...]) -> int | None:
     return steps[-1][1] if steps else 0
 
 
-def stand_in(problem: Problem, placement: Placement | None) -> torch.Tensor | None:
-    """A meta tensor of shape (batch, n, n) whose lower triangle is the one meant. None if no such view exists."""
-    n = problem.n
-    if placement is None:
-        strides, offset = (n * n, n, 1), 0
-    elif (member := member_stride(problem.shape, placement[0])) is None:
-        return None
-    else:
-        strides, offset = (member, placement[0][-2], placement[0][-1]), placement[1] // problem.dtype.itemsize
-    matrices = torch.empty(0, dtype=problem.dtype, device="meta").as_strided((problem.batch, n, n), strides, offset)
+def stand_in(problem: Problem, placement: Placement | None) -> torch.Tensor:
+    """A meta tensor of shape (batch, n, n), placed like the real one, whose lower triangle is the one meant."""
+    matrices = torch.empty(problem.batch, problem.n, problem.n, dtype=problem.dtype, device="meta")
+    if placement is not None:
+        strides, misalignment = placement
+        member = member_stride(problem.shape, strides)
+        assert member is not None
+        matrices = matrices.as_strided(matrices.shape, (member, *strides[-2:]), misalignment // problem.dtype.itemsize)
     return matrices.mT if problem.upper else matrices
+
+
+def plain_problem(batch: int, n: int, dtype: torch.dtype, device: torch.device, upper: bool = False) -> Problem:
+    """A contiguous batch, for tools that plan without a tensor."""
+    return Problem("cholesky", torch.Size((batch, n, n)), dtype, device, ((n * n, n, 1), 0), None, upper, "full", None)

@@ -9,7 +9,6 @@ from dispatch.blocked import Launch
 from dispatch.capabilities import Capabilities
 from dispatch.launches import gluon_launches, triton_launches
 from dispatch.problem import Problem
-from dispatch.tuning import Config
 
 OLDEST_TRITON = (3, 6)
 
@@ -74,30 +73,20 @@ def interpreter_works(problem: Problem, device: Capabilities) -> Unmet | None:
 
 @dataclass(frozen=True)
 class Route:
-    tier: str
     requirements: tuple[Requirement, ...]
-    launches: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Capabilities, Config], Iterator[Launch]] | None
+    launches: Callable[..., Iterator[Launch]] | None
 
     def first_unmet(self, problem: Problem, device: Capabilities) -> Unmet | None:
         return next(filter(None, (requirement(problem, device) for requirement in self.requirements)), None)
 
 
-ROUTES = (
-    Route(
-        "gluon",
-        (ampere_or_newer, has_memory, dtype_in(torch.float32), importable("gluon"), not_interpreted),
-        gluon_launches,
+SINGLE_ONLY, BOTH_REAL = dtype_in(torch.float32), dtype_in(torch.float32, torch.float64)
+
+# Fastest first.
+ROUTES = {
+    "gluon": Route((ampere_or_newer, has_memory, SINGLE_ONLY, importable("gluon"), not_interpreted), gluon_launches),
+    "triton": Route(
+        (gpu_or_interpreter, has_memory, BOTH_REAL, importable("triton"), interpreter_works), triton_launches
     ),
-    Route(
-        "triton",
-        (
-            gpu_or_interpreter,
-            has_memory,
-            dtype_in(torch.float32, torch.float64),
-            importable("triton"),
-            interpreter_works,
-        ),
-        triton_launches,
-    ),
-    Route("torch", (), None),
-)
+    "torch": Route((), None),
+}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from dispatch.blocked import Launch, is_descriptor
@@ -66,8 +67,9 @@ def native_runner(
     slots = {id(tensor): slot for slot, tensor in enumerate([*operands, *scratch])}
     others: list[Any] = []
     steps = []
-    for launch in launches:
-        kernel, programs, arguments = launch
+    for (kernel, programs, arguments), compiled in zip(
+        launches, compiler.load(launches, device, capabilities), strict=True
+    ):
         picks = []
         for value in (arguments[name] for name in kernel.arg_names):
             if id(value) in slots:
@@ -75,7 +77,6 @@ def native_runner(
             else:
                 picks.append(len(slots) + len(others))
                 others.append(value)
-        compiled = compiler.load(launch, device, capabilities)
         steps.append((compiler.starter(compiled, programs, capabilities), itemgetter(*picks)))
     descriptors = [
         (slot, slots[id(value.base)]) for slot, value in enumerate(others, len(slots)) if is_descriptor(value)
@@ -114,7 +115,8 @@ def interpreted_runner(
         def bind(value: Any) -> Any:
             return rebased(value, real[id(value.base)]) if is_descriptor(value) else real.get(id(value), value)
 
-        for kernel, programs, arguments in launches:
-            kernel[(programs,)](**{name: bind(value) for name, value in arguments.items()})
+        with numpy.errstate(all="ignore"):  # kernels compute NaN where nothing is kept
+            for kernel, programs, arguments in launches:
+                kernel[(programs,)](**{name: bind(value) for name, value in arguments.items()})
 
     return run

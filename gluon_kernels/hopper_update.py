@@ -75,14 +75,14 @@ def multiply_steps(
     member, n, i, j, start, first = task
     STAGES: gl.constexpr = filled.shape[0]
     top = i * TILE + FIRST_SLAB * SLAB
-    totals = ()
+    totals: gl.tuple = ()
     for slab in gl.static_range(SLABS):
         totals += (load_scaled(SOURCE, source, SCALES, member, n, top + slab * SLAB, j * TILE, (SLAB, WIDTH), MMA),)
 
     for step in range(first - start):
         stage = step % STAGES
         mbarrier.wait(filled.index(stage), step // STAGES % 2)
-        updated = ()
+        updated: gl.tuple = ()
         for slab in gl.static_range(SLABS):
             updated += (totals[slab] - slab_product(buffers, stage * (buffers.shape[0] // STAGES), FIRST_SLAB + slab),)
         totals = updated

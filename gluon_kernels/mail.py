@@ -60,7 +60,7 @@ def post(BOX: gl.tensor, tile: gl.tensor) -> None:
 
 @gluon.jit
 def receive(BOX: gl.tensor, distance: gl.tensor) -> gl.tensor:
-    """A whole column of warps waits for one mailbox. At a `distance` from the diagonal they watch one word, to spare L2."""
+    """A whole column of warps waits for one mailbox. Those far from the diagonal watch one word, to spare L2."""
     words = gl.load(words_of(BOX), volatile=True)
     while gl.max(gl.max(words, 1), 0) == EMPTY:
         if distance > URGENT:

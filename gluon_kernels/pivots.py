@@ -73,12 +73,12 @@ def as_rows(columns: gl.tuple, GROUP: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def subtract_strip(blocks: gl.tuple, strip: gl.tuple) -> gl.tuple:
     """A := A - l lᵀ on the lower triangle of blocks, for each column l of the strip."""
-    rows = ()
+    rows: gl.tuple = ()
     for c in gl.static_range(len(blocks)):
         rows += (as_rows([column[c] for column in strip], blocks[0][0].shape[1]),)
-    updated = ()
+    updated: gl.tuple = ()
     for r in gl.static_range(len(blocks)):
-        block_row = ()
+        block_row: gl.tuple = ()
         for c in gl.static_range(r + 1):
             block = blocks[r][c]
             for q in gl.static_range(STRIP):
@@ -90,7 +90,7 @@ def subtract_strip(blocks: gl.tuple, strip: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def minus_multiple(column: gl.tuple, other: gl.tuple, multiplier: gl.tensor) -> gl.tuple:
-    difference = ()
+    difference: gl.tuple = ()
     for r in gl.static_range(len(column)):
         difference += (column[r] - other[r] * multiplier,)
     return difference
@@ -104,7 +104,8 @@ def factor_strip(blocks: gl.tuple, first: gl.constexpr) -> gl.tuple:
     From one pivot to the next there is then a rsqrt, a product and an FMA, and no shuffle.
     """
     GROUP: gl.constexpr = blocks[0][0].shape[1]
-    strip, pivots = (), ()
+    strip: gl.tuple = ()
+    pivots: gl.tuple = ()
     for q in gl.static_range(STRIP):
         own = [column_of(block_row[0], first + q) for block_row in blocks]
         column = [from_lane(own[0], first + row, GROUP) for row in (0, 1, 2, 3)] + own
@@ -126,7 +127,7 @@ def factor_block_column(blocks: gl.tuple) -> gl.tuple:
     GROUP: gl.constexpr = blocks[0][0].shape[1]
     lane = gl.arange(0, 32, BY_LANE) % GROUP
     pivots = gl.full([32], 0, blocks[0][0].dtype, BY_LANE)
-    columns = ()
+    columns: gl.tuple = ()
     for first in gl.static_range(0, GROUP, STRIP):
         strip, strip_pivots = factor_strip(blocks, first)
         blocks = subtract_strip(blocks, strip)
@@ -134,7 +135,7 @@ def factor_block_column(blocks: gl.tuple) -> gl.tuple:
         for q in gl.static_range(STRIP):
             pivots = gl.where(lane == first + q, strip_pivots[q], pivots)
 
-    finished = ()
+    finished: gl.tuple = ()
     for r in gl.static_range(len(blocks)):
         finished += (side_by_side([column[r][:, None] for column in columns]),)
     return finished, [block_row[1:] for block_row in blocks[1:]], pivots
@@ -156,7 +157,7 @@ def solve_rows(block: gl.tensor, lower: gl.tensor) -> gl.tensor:
     """
     unswizzled: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     transposed = gl.allocate_shared_memory(lower.dtype, [32, 32], unswizzled, gl.permute(lower, [1, 0]))
-    columns = ()
+    columns: gl.tuple = ()
     for first in gl.static_range(0, 32, SPAN):
         span = side_by_side([column_of(block, first + c)[:, None] for c in (0, 1, 2, 3, 4, 5, 6, 7)])
         multipliers = transposed.slice(first, SPAN, 1)

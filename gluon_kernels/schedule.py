@@ -29,7 +29,7 @@ def tasks_in_panel(rows: int, columns: int) -> int:
 
 @gluon.jit
 def draw_ticket(TICKET: gl.tensor, batch: gl.tensor, cohort: gl.tensor, first: gl.tensor, tiles: gl.tensor) -> gl.tuple:
-    """This warp's matrix and tile (i, j). The first diagonal tile has nothing to its left, and is (first, first - 1)."""
+    """This warp's matrix and tile (i, j). The first diagonal tile has none to its left: (first, first - 1)."""
     ticket = gl.atomic_add(TICKET, 1, sem="relaxed")
     per_cohort = gl.num_programs(0) // batch * cohort
     start = ticket // per_cohort * cohort

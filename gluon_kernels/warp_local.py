@@ -47,9 +47,9 @@ def load_triangle(
     SOURCE: gl.tensor, strides: Strides, batch: gl.tensor, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr
 ) -> gl.tuple:
     """Every load is in flight before the first change of layout waits for one."""
-    loaded = ()
+    loaded: gl.tuple = ()
     for r in gl.static_range(BLOCKS):
-        block_row = ()
+        block_row: gl.tuple = ()
         for c in gl.static_range(r + 1):
             where, mask = locate(strides, batch, n, r, c, GROUP, GROUP)
             block_row += (gl.load(SOURCE + where, mask, other=0.0),)
@@ -83,12 +83,12 @@ def factor_in_warp(
     lane = gl.arange(0, 32, BY_LANE)
     failure = gl.full([32], NO_FAILURE, gl.int32, BY_LANE)
     blocks = load_triangle(SOURCE, source, batch, n, GROUP, BLOCKS)
-    finished = ()
+    finished: gl.tuple = ()
     for r in gl.static_range(BLOCKS):
         block_column, blocks, pivots = factor_block_column(blocks)
         failure = gl.minimum(failure, failing_minor(pivots, r * GROUP + lane % GROUP, n))
-        block_row = [column[0] for column in finished] + (lower_triangle(block_column[0]),)
-        store_block_row(FACTOR, factor, batch, n, block_row, BLOCKS)
+        left: gl.tuple = [column[0] for column in finished]
+        store_block_row(FACTOR, factor, batch, n, left + (lower_triangle(block_column[0]),), BLOCKS)
         finished = [column[1:] for column in finished + (block_column,)]
 
     first_failure = gl.min(gl.reshape(failure, [32 // GROUP, GROUP]), 1)

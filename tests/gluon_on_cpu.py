@@ -264,7 +264,7 @@ _translated = {}
 
 
 def translate(thing):
-    """A kernel's global as the stand-in needs it. A jitted function becomes its Python source with translated globals."""
+    """A kernel's global for the stand-in. A jitted function becomes its Python source with translated globals."""
     if isinstance(thing, types.ModuleType) and thing.__name__.startswith("triton.experimental.gluon."):
         return Namespace(thing)
     if isinstance(thing, gl.constexpr):

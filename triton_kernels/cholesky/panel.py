@@ -42,7 +42,8 @@ def factor_block(
     member, index = tl.program_id(0), tl.arange(0, SIZE)
     rows = first * WIDTH + index
     a11 = load_columns(SOURCE, source, member, n, rows, first * WIDTH)
-    l11, pivots = (), a11[0]
+    l11: tl.tuple = ()
+    pivots = a11[0]
     for j in tl.static_range(SIZE):
         row = tl.full([SIZE], j, tl.int32)
         column = minus_earlier(a11[j], l11, l11, row)
@@ -67,7 +68,7 @@ def solve_below(
     a21 = load_columns(SOURCE, source, member, n, rows, first * WIDTH)
     l11 = load_columns(FACTOR, factor, member, n, columns, first * WIDTH)
     reciprocals = 1.0 / tl.load(pointers(FACTOR, factor, member, columns, columns))
-    l21 = ()
+    l21: tl.tuple = ()
     for j in tl.static_range(WIDTH):
         row = tl.full([WIDTH], j, tl.int32)
         l21 += (minus_earlier(a21[j], l21, l11, row) * tl.gather(reciprocals, row, 0),)

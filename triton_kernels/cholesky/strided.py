@@ -24,7 +24,7 @@ def load_columns(
     BASE: tl.tensor, strides: tl.tuple, member: tl.tensor, n: tl.tensor, rows: tl.tensor, left: tl.tensor
 ) -> tl.tuple:
     """A square tile as a tuple of its columns."""
-    columns = ()
+    columns: tl.tuple = ()
     for first in tl.static_range(0, rows.shape[0], 4):
         where, inside = strip_at(BASE, strides, member, n, rows, left + first)
         even, odd = tl.split(tl.reshape(tl.load(where, inside, other=0.0), [rows.shape[0], 2, 2]))

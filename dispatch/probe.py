@@ -1,0 +1,81 @@
+"""Which tiers and kernels work on a device, as plain data."""
+
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from dispatch import tuning
+from dispatch.capabilities import Capabilities, one_line
+from dispatch.plans import make_plan
+from dispatch.problem import plain_problem
+from dispatch.routes import ROUTES
+from dispatch.survey import Job, Sample, compile_jobs, distinct_jobs, one_of_each
+
+REPORT_VERSION = 1
+
+# The most that one program may have, in KiB. Triton checks this only on a GPU, when it loads the kernel.
+SHARED_MEMORY = {
+    "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_103": 227,
+    "sm_120": 99, "sm_121": 99, "gfx90a": 64, "gfx942": 64, "gfx950": 160,
+}  # fmt: skip
+
+
+def versions() -> dict[str, str | None]:
+    installed = {distribution.name: distribution.version for distribution in metadata.distributions()}
+    return {name: installed.get(name) for name in ("gluon-cholesky", "torch", "triton", "numpy")}
+
+
+def probe(device: Capabilities, where: torch.device | None) -> dict[str, Any]:
+    """Compile every kernel for a device. If it is a GPU of this machine, at `where`, run them too."""
+    target = torch.device("meta") if where is None else where
+    problem = plain_problem(1, 1, torch.float32, target)
+    unmet = {tier: route.first_unmet(problem, device) for tier, route in ROUTES.items()}
+    if device.interpreted and unmet["triton"] is None:
+        unmet["triton"] = "Triton's interpreter compiles nothing", "Unset TRITON_INTERPRET"
+    jobs = distinct_jobs((sample for sample in one_of_each(target) if unmet[sample.tier] is None), device)
+    kernels = [describe_kernel(job, result) for job, result in zip(jobs, compile_jobs(jobs), strict=True)]
+
+    if where is not None:
+        broken = {job.sample for job, kernel in zip(jobs, kernels, strict=True) if kernel["error"]}
+        for job, kernel in zip(jobs, kernels, strict=True):
+            if job.sample not in broken:
+                kernel.update(ran=True, error=fault_in(job.sample, device))
+
+    tiers = []
+    for tier, refusal in unmet.items():
+        own = [kernel for job, kernel in zip(jobs, kernels, strict=True) if job.sample.tier == tier]
+        failures = (f"{kernel['name']} failed" for kernel in own if kernel["error"])
+        reason = ". ".join(refusal) if refusal else next(failures, None)
+        tiers.append({"tier": tier, "available": reason is None, "reason": reason, "kernels": own})
+    table = tuning.table_for(device)
+    identity = {"device": where and str(where), "name": device.name, "arch": device.arch}
+    return identity | {"table": table and str(table), "tiers": tiers}
+
+
+def describe_kernel(job: Job, result: dict[str, Any]) -> dict[str, Any]:
+    kernel, _, arguments = job.launch()
+    sizes = {name: arguments[name] for name in ("BLOCKS", "SIZE", "HEIGHT") if name in arguments}
+    description = {
+        "name": kernel.__name__,
+        "dtype": str(job.sample.problem.dtype).removeprefix("torch."),
+        "sizes": sizes,
+    }
+    description |= dict.fromkeys(("registers", "spilled_bytes", "shared_bytes", "error")) | {"ran": False} | result
+    limit = SHARED_MEMORY.get(job.device.arch)
+    if limit is not None and result.get("shared_bytes", 0) > limit * 1024:
+        description["error"] = f"needs more than the {limit} KiB of shared memory that {job.device.arch} has"
+    return description
+
+
+def fault_in(sample: Sample, device: Capabilities) -> str | None:
+    """Factor A[i,j] = min(i,j) + 1, whose factor is all ones and involves no rounding."""
+    problem = sample.problem
+    orders = torch.arange(1, problem.n + 1, dtype=problem.dtype, device=problem.device)
+    A = torch.minimum(orders[:, None], orders).expand(problem.shape).contiguous()
+    try:
+        factor, info = make_plan(sample.tier, problem, device, sample.config).factor(A)
+        right = torch.equal(factor, torch.ones_like(A).tril()) and not info.any()
+    except Exception as error:  # reported as the kernel's result
+        return one_line(error)
+    return None if right else "a wrong factor of a known matrix"

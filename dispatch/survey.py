@@ -1,0 +1,91 @@
+"""Sample problems that between them launch every kernel, and compiling them in parallel without a GPU."""
+
+import multiprocessing
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple
+
+import torch
+
+from dispatch import tuning
+from dispatch.blocked import Launch
+from dispatch.capabilities import Capabilities, one_line
+from dispatch.plans import list_launches
+from dispatch.problem import Problem, plain_problem
+from dispatch.routes import ROUTES
+from dispatch.tuning import Config, GluonConfig, TritonConfig
+
+
+class Sample(NamedTuple):
+    tier: str
+    problem: Problem
+    config: Config
+
+    def launches(self, device: Capabilities) -> list[Launch]:
+        return list_launches(self.tier, self.problem, device, self.config)[0]
+
+
+class Job(NamedTuple):
+    """One launch of a sample. Kernels cannot be pickled, so another process lists the launches again."""
+
+    device: Capabilities
+    sample: Sample
+    position: int
+
+    def launch(self) -> Launch:
+        return self.sample.launches(self.device)[self.position]
+
+
+def one_of_each(where: torch.device) -> Iterator[Sample]:
+    """Small problems, with numbers that force each kernel and tile size."""
+    for n in (32, 64):
+        yield Sample("gluon", plain_problem(5, n, torch.float32, where), GluonConfig())
+    for fewest_tiles, tall_depth in ((1000, 1000), (1, 1000), (1, 1)):
+        config = GluonConfig(panel_width=256, panel_area=0, fewest_tiles=fewest_tiles, tall_depth=tall_depth)
+        yield Sample("gluon", plain_problem(2, 512, torch.float32, where), config)
+    for dtype in (torch.float32, torch.float64):
+        yield Sample("triton", plain_problem(2, 128, dtype, where), TritonConfig(fewest_tiles=1))
+
+
+def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
+    """What unpinned calls on contiguous input launch: each size class, aligned and not, lower and upper."""
+    sizes = [*range(1, 66), *(size + extra for size in (128, 512, 2048, 4096, 16384) for extra in (0, 1, 2, 4))]
+    for dtype in (torch.float32, torch.float64):
+        for n, batch, upper in ((n, batch, upper) for n in sizes for batch in (1, 64) for upper in (False, True)):
+            problem = plain_problem(batch, n, dtype, where, upper)
+            tier = next(tier for tier, route in ROUTES.items() if route.first_unmet(problem, device) is None)
+            if tier != "torch":
+                yield Sample(tier, problem, tuning.config_for(tier, problem, device))
+
+
+def distinct_jobs(samples: Iterable[Sample], device: Capabilities) -> list[Job]:
+    """A job for each variant that the samples launch."""
+    jobs: dict[object, Job] = {}
+    for sample in samples:
+        from dispatch.compiler import variant_of  # needs Triton, which is certain only once there is a sample
+
+        for position, launch in enumerate(sample.launches(device)):
+            jobs.setdefault(variant_of(launch), Job(device, sample, position))
+    return list(jobs.values())
+
+
+def compile_job(job: Job) -> dict[str, Any]:
+    from dispatch.compiler import compile_variant, resources_of, variant_of
+
+    try:
+        return resources_of(compile_variant(variant_of(job.launch()), job.device))._asdict()
+    except Exception as error:  # reported as the kernel's result
+        return {"error": one_line(error)}
+
+
+def compile_jobs(jobs: list[Job]) -> Iterator[dict[str, Any]]:
+    """Each job's resources or its "error". In other processes, since LLVM aborts on what an architecture lacks."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    with ProcessPoolExecutor(min(cores, 16), multiprocessing.get_context("spawn")) as processes:
+        for future in [processes.submit(compile_job, job) for job in jobs]:
+            try:
+                yield future.result()
+            except BrokenProcessPool:
+                yield {"error": "the compiler's process died on this kernel or one beside it"}

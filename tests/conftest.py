@@ -1,0 +1,28 @@
+"""With a GPU the kernels run natively. Without one, Triton's interpreter and `gluon_on_cpu` run the same code."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # must precede the first import of Triton
+torch.set_num_threads(1)  # the tests run in parallel processes
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True)
+def own_tables(tmp_path, monkeypatch):
+    """An empty folder of tuning tables, so that those of whoever runs the tests play no part."""
+    monkeypatch.setenv("GLUON_CHOLESKY_TABLES", str(tmp_path / "tables"))
+    return tmp_path / "tables"
+
+
+@pytest.fixture
+def fresh_caches():
+    """For tests that change what plans depend on."""
+    from tests.support import clear_caches
+
+    clear_caches()
+    yield
+    clear_caches()

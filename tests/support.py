@@ -1,0 +1,137 @@
+"""Run one route of one tier, on the GPU if there is one, and check that it was the one that ran."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import dispatch
+from dispatch import capabilities, launches, plans, runners, tuning
+from dispatch.capabilities import Capabilities
+from dispatch.tuning import GluonConfig, TritonConfig
+from tools import matrices
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
+SM = capabilities.of_device(DEVICE).sm if GPU else 90
+ROOT = Path(__file__).parents[1]
+
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+def clear_caches():
+    plans.plan_for.cache_clear()
+    plans.warn_once.cache_clear()
+    tuning.entries_for.cache_clear()
+
+
+def spd(family, batch, n, dtype=torch.float32, seed=0):
+    return matrices.spd(family, batch, n, dtype, seed, DEVICE)
+
+
+@contextmanager
+def running(tier, config=None, warpgroup_mma=True):
+    """Pin a tier, and optionally its numbers. With no GPU, Gluon runs on the stand-in as if on an H100."""
+    if tier == "gluon" and SM < 80:
+        pytest.skip("the Gluon tier needs an NVIDIA GPU of sm_80 or newer")
+    with ExitStack() as stack:
+        if tier == "gluon" and not GPU:
+            from tests import gluon_on_cpu
+
+            h100 = Capabilities("cuda", "sm_90", triton=(3, 6))
+            stack.enter_context(mock.patch.object(capabilities, "of_device", lambda device: h100))
+            stack.enter_context(mock.patch.object(runners, "native_runner", runners.interpreted_runner))
+            stack.enter_context(mock.patch.object(gluon_on_cpu.GluonJITFunction, "run", gluon_on_cpu.run))
+        if config is not None:
+            stack.enter_context(mock.patch.object(tuning, "config_for", lambda *_: config))
+        if not warpgroup_mma:
+            stack.enter_context(mock.patch.object(launches, "has_warpgroup_mma", lambda device: False))
+        clear_caches()
+        stack.callback(clear_caches)
+        records = stack.enter_context(dispatch.recording())
+        with dispatch.use_tier(tier):
+            yield records
+        assert records
+        assert {record.tier for record in records} == {tier}
+
+
+@dataclass(frozen=True)
+class Route:
+    """An order, with partial tiles, at which a tier reaches `kernel`."""
+
+    tier: str
+    kernel: str
+    n: int
+    dtype: torch.dtype = torch.float32
+    config: object = None
+    label: str = ""
+
+    def __str__(self):
+        return "-".join(filter(None, (self.kernel, self.label, str(self.dtype).removeprefix("torch."))))
+
+    @contextmanager
+    def running(self):
+        if self.kernel == "hopper_update" and SM != 90:
+            pytest.skip("hopper_update is for sm_90")
+        with running(self.tier, self.config, self.kernel != "split_update") as records:
+            yield records
+        assert all((self.kernel, self.tier) in record.kernels for record in records)
+
+    def factor(self, A, **options):
+        with self.running():
+            return dispatch.cholesky_ex(A, **options)
+
+    def spd(self, family="wishart", batch=2, seed=0):
+        return spd(family, batch, self.n, self.dtype, seed)
+
+
+def narrow(**numbers):
+    """Panels as narrow as they may be, so that a small matrix needs updates."""
+    return GluonConfig(panel_width=256, panel_area=0, cohort=2, **numbers)
+
+
+KERNEL_ROUTES = [
+    Route("gluon", "four_q4", 28),
+    Route("gluon", "two_q4_64", 60),
+    Route("gluon", "ryuko_panel", 132),
+    Route("gluon", "split_update", 260, config=narrow(fewest_tiles=1000), label="64"),
+    Route("gluon", "split_update", 260, config=narrow(fewest_tiles=1), label="128"),
+    Route("gluon", "hopper_update", 260, config=narrow(fewest_tiles=1), label="128"),
+    Route("gluon", "hopper_update", 260, config=narrow(fewest_tiles=1, tall_depth=1), label="256"),
+    Route("triton", "factor_block", 12),
+    Route("triton", "factor_block", 12, torch.float64),
+    Route("triton", "dot_update", 68, config=TritonConfig()),
+    Route("triton", "dot_update", 68, torch.float64, config=TritonConfig()),
+]
+ROUTES = [*KERNEL_ROUTES, Route("torch", "linalg.cholesky_ex", 12)]
+
+
+def each(routes):
+    """Tests of one route share a process, so that it compiles its kernels once."""
+    return pytest.mark.parametrize(
+        "route", [pytest.param(route, id=str(route), marks=pytest.mark.xdist_group(str(route))) for route in routes]
+    )
+
+
+def assert_factor(A, L, info=None):
+    """L is lower triangular, has a positive diagonal, and keeps the accuracy promise."""
+    assert (L.shape, L.dtype, L.device) == (A.shape, A.dtype, A.device)
+    assert not L.triu(1).any()
+    assert (L.diagonal(dim1=-2, dim2=-1) > 0).all()
+    assert matrices.error(A, L) <= matrices.promised_error(A, matrices.error(A, torch.linalg.cholesky_ex(A).L))
+    if info is not None:
+        assert (info.shape, info.dtype) == (A.shape[:-2], torch.int32)
+        assert not info.any()
+
+
+def python(*arguments, **environment):
+    """Run Python in the checkout, outside the interpreter, which cannot share a process with the compiler."""
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=inherited | environment, capture_output=True, text=True, timeout=900)

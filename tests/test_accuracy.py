@@ -1,0 +1,127 @@
+"""Both tiers against each other and against float64, at every size class and on every input family."""
+
+import pytest
+import torch
+
+import dispatch
+from dispatch.tuning import TritonConfig
+from tests.support import DEVICE, GPU, KERNEL_ROUTES, ROUTES, assert_factor, each, narrow, needs_gpu, running, spd
+from tools.matrices import FAMILIES, error
+
+
+def factor(tier, A, config=None):
+    with running(tier, config) as records:
+        L, info = dispatch.cholesky_ex(A)
+    assert_factor(A, L, info)
+    return L, [kernel.name for kernel in records[0].kernels]
+
+
+def well_conditioned(batch, n):
+    """A condition number under 5, so that factors agree entry by entry."""
+    return spd("wishart", batch, n, seed=n) + torch.eye(n, device=DEVICE)
+
+
+def assert_tiers_agree(A):
+    gluon, kernels = factor("gluon", A)
+    triton, _ = factor("triton", A)
+    reference = torch.linalg.cholesky(A.double())
+    for left, right in ((gluon, triton), (gluon, reference), (triton, reference)):
+        torch.testing.assert_close(left.double(), right.double(), rtol=0, atol=32 * torch.finfo(torch.float32).eps)
+    return kernels
+
+
+@pytest.mark.parametrize("n", range(1, 67))
+def test_every_small_order(n):
+    A = well_conditioned(5 if GPU else 1, n)
+    kernels = assert_tiers_agree(A)
+    assert kernels == (["four_q4"] if n <= 32 else ["two_q4_64"] if n <= 64 else ["prepare", "ryuko_panel"])
+    double, _ = factor("triton", A.double())
+    torch.testing.assert_close(double, torch.linalg.cholesky(A.double()), rtol=0, atol=1e-14)
+
+
+@pytest.mark.parametrize("n", [95, 96, 97, 127, 128, 129, 255, 256, 257])
+def test_both_sides_of_tile_edges(n):
+    assert_tiers_agree(well_conditioned(1, n))
+
+
+@needs_gpu
+@pytest.mark.parametrize("n", [511, 512, 513, 1023, 1024, 1025, 2895, 2897, 4097])
+def test_both_sides_of_wide_panel_edges(n):
+    assert_tiers_agree(well_conditioned(1, n))
+
+
+@pytest.mark.parametrize("n", [256, 257, 383, 384, 385, 511, 512, 513, 545, 800])
+@pytest.mark.parametrize("tile", [64, 128, 256])
+def test_gluon_updates_at_tile_edges(n, tile):
+    config = narrow(fewest_tiles=1000 if tile == 64 else 1, tall_depth=1 if tile == 256 else 1000)
+    _, kernels = factor("gluon", spd("rbf", 1, n), config)
+    assert any(name.endswith("_update") for name in kernels) == (n > 256)
+
+
+@pytest.mark.parametrize("n", [160, 193])
+def test_portable_update_with_wide_tiles(n):
+    factor("triton", spd("rbf", 1, n), TritonConfig(fewest_tiles=1, largest_tile=64))
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3, 4, 5, 7])
+@pytest.mark.parametrize("n", [7, 40, 70])
+def test_partly_filled_warps_and_cohorts(batch, n):
+    factor("gluon", spd("wishart", batch, n), narrow())
+
+
+@each(KERNEL_ROUTES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families(route, family):
+    A = route.spd(family)
+    assert_factor(A, *route.factor(A))
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("batch, n", [(300, 128), (40, 512), (3, 2048), (1, 8192)])
+def test_families_at_full_size(family, batch, n):
+    A = spd(family, batch, n)
+    factor("gluon", A)
+    factor("triton", A)
+    factor("triton", A.double())
+
+
+@each(KERNEL_ROUTES)
+@pytest.mark.parametrize("exponent", [-105, 105])
+def test_extreme_scales(route, exponent):
+    A = well_conditioned(2, route.n).to(route.dtype) * 2.0**exponent
+    assert_factor(A, *route.factor(A))
+
+
+@each(ROUTES)
+def test_exact_factor(route):
+    orders = torch.arange(1, route.n + 1, dtype=route.dtype, device=DEVICE)
+    A = torch.minimum(orders[:, None], orders)
+    assert torch.equal(route.factor(A).L, torch.ones_like(A).tril())
+
+
+@pytest.mark.parametrize("tier", ["gluon", pytest.param("triton", marks=needs_gpu)])  # the interpreter ignores TF32
+def test_smooth_kernel_ignores_global_precision(tier, monkeypatch):
+    x = torch.linspace(0, 1, 512, dtype=torch.float64, device=DEVICE)
+    A = (torch.exp(-((x[:, None] - x) ** 2) / 0.08) + 1e-4 * torch.eye(512, device=DEVICE)).float()
+    L, _ = factor(tier, A)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    with running(tier), torch.autocast(DEVICE.type):
+        assert torch.equal(dispatch.cholesky(A), L)
+
+
+@each(KERNEL_ROUTES)
+def test_same_bits_every_time(route):
+    A = route.spd("rbf", batch=200 if GPU else 1)
+    with route.running():
+        first = dispatch.cholesky(A)
+        assert all(torch.equal(dispatch.cholesky(A), first) for _ in range(100 if GPU else 1))
+
+
+def test_the_measure_sees_one_wrong_entry():
+    A = spd("wishart", 3, 40)
+    L = torch.linalg.cholesky(A)
+    L[2, 39, 5] += 1e-4
+    assert error(A, L, rows=16) > 100
+    with pytest.raises(AssertionError):
+        assert_factor(A, L)

@@ -1,0 +1,68 @@
+"""Every kernel compiles for every supported architecture, with no GPU needed."""
+
+import json
+
+import pytest
+import torch
+
+from dispatch import tuning
+from dispatch.capabilities import Capabilities
+from dispatch.problem import plain_problem
+from dispatch.survey import Sample, distinct_jobs, everyday
+from tests.support import python
+
+GLUON = {"four_q4", "two_q4_64", "prepare", "ryuko_panel", "split_update"}
+PORTABLE = {(name, dtype) for name in ("factor_block", "solve_below", "dot_update") for dtype in ("float32", "float64")}
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
+    result = python("tools/probe.py", "--arch", arch, "--json", "--require", "gluon")
+    report = json.loads(result.stdout)
+    gluon, triton, _ = report["targets"][0]["tiers"]
+    expected = set() if arch in ("sm_75", "gfx942") else GLUON | ({"hopper_update"} if arch == "sm_90" else set())
+    assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
+    assert {kernel["name"] for kernel in gluon["kernels"]} == expected
+    assert {(kernel["name"], kernel["dtype"]) for kernel in triton["kernels"]} == PORTABLE
+    for kernel in gluon["kernels"] + triton["kernels"]:
+        assert (kernel["error"], kernel["ran"]) == (None, False)
+        assert kernel["registers"] > 0
+
+
+def test_other_layouts_compile():
+    """The stand-in ignores layouts, so only the compiler can find a wrong one."""
+    code = """
+import torch
+from dispatch import capabilities, survey
+device, samples = capabilities.of_arch("sm_90"), []
+for sample in survey.one_of_each(torch.device("meta")):
+    n = sample.problem.n - 9
+    source = ((2 * n * n, 2 * n, 2), 4)
+    if sample.tier == "gluon":
+        samples.append(sample._replace(problem=sample.problem._replace(upper=True)))
+        samples.append(sample._replace(problem=sample.problem._replace(shape=torch.Size((2, n, n)), source=source)))
+print({result.get("error") for result in survey.compile_jobs(survey.distinct_jobs(samples, device))})
+"""
+    result = python("-c", code)
+    assert result.stdout == "{None}\n", result.stderr
+
+
+def gluon_variants(problems):
+    device = Capabilities("cuda", "sm_90", triton=(3, 6))
+    from dispatch.compiler import variant_of
+
+    samples = (Sample("gluon", problem, tuning.config_for("gluon", problem, device)) for problem in problems)
+    return {variant_of(job.launch()) for job in distinct_jobs(samples, device)}
+
+
+@pytest.mark.parametrize("batch", [1, 10, 512])
+def test_a_growing_order_compiles_at_most_twenty_kernels(batch):
+    problems = (plain_problem(batch, n, torch.float32, torch.device("meta")) for n in range(1, 1101))
+    assert len(gluon_variants(problems)) <= 20
+
+
+def test_warming_covers_contiguous_float32_input():
+    meta, device = torch.device("meta"), Capabilities("cuda", "sm_90", triton=(3, 6))
+    warmed = gluon_variants(sample.problem for sample in everyday(meta, device) if sample.tier == "gluon")
+    shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
+    assert gluon_variants(plain_problem(*shape, torch.float32, meta) for shape in shapes) <= warmed

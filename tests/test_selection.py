@@ -1,0 +1,155 @@
+"""Which tier and kernels each described device gets. Nothing here compiles or runs a kernel."""
+
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+
+import dispatch
+from dispatch import capabilities, plans, runners
+from dispatch.capabilities import Capabilities
+from dispatch.launches import dot_arithmetic
+from dispatch.problem import Problem, plain_problem
+from tests.support import python
+
+F32, F64, C64 = torch.float32, torch.float64, torch.complex64
+CPU = Capabilities("cpu", triton=(3, 6))
+AMD = Capabilities("hip", "gfx942", triton=(3, 6))
+
+
+def nvidia(sm, **fields):
+    return replace(Capabilities("cuda", f"sm_{sm}", triton=(3, 6)), **fields)
+
+
+NO_GLUON = nvidia(90, import_errors=(("gluon", "No module named 'triton.experimental'"),))
+NO_TRITON = nvidia(90, triton=(), import_errors=(("gluon", "No module"), ("triton", "No module")))
+
+
+@pytest.fixture(autouse=True)
+def broken_kernels(monkeypatch, fresh_caches):
+    """Replaces the compiler with one that fails on the kernels named in this set."""
+    names = set()
+
+    def pretend_to_compile(launches, *_):
+        for kernel, _, _ in launches:
+            if kernel.__name__ in names:
+                raise RuntimeError(f"at 3:4:\nptxas refused {kernel.__name__}")
+        return lambda *tensors: None
+
+    monkeypatch.setattr(runners, "native_runner", pretend_to_compile)
+    return names
+
+
+def select(device, n=100, dtype=F32, batch=4, tier=None):
+    return plans.select(plain_problem(batch, n, dtype, torch.device("meta"))._replace(tier=tier), device).record
+
+
+@pytest.mark.parametrize(
+    "device, dtype, tier, reasons",
+    [
+        (CPU, F32, "torch", ["not cpu", "needs a GPU"]),
+        (replace(CPU, interpreted=True), F32, "torch", ["not cpu", "needs a GPU"]),
+        (Capabilities("mps"), F32, "torch", ["not mps", "not mps"]),
+        (nvidia(75), F32, "triton", ["not sm_75"]),
+        (nvidia(80), F32, "gluon", []),
+        (nvidia(90), F32, "gluon", []),
+        (nvidia(100), F32, "gluon", []),
+        (nvidia(120), F32, "gluon", []),
+        (nvidia(90), F64, "triton", ["no torch.float64"]),
+        (nvidia(90), C64, "torch", ["no torch.complex64", "no torch.complex64"]),
+        (nvidia(90, interpreted=True), F32, "triton", ["interpreter"]),
+        (nvidia(90, triton=(3, 5)), F32, "torch", ["3.5 is too old", "3.5 is too old"]),
+        (AMD, F32, "triton", ["not gfx942"]),
+        (NO_GLUON, F32, "triton", ["triton.experimental"]),
+        (NO_TRITON, F32, "torch", ["cannot be imported", "cannot be imported"]),
+    ],
+)
+def test_first_tier_that_can_run(device, dtype, tier, reasons):
+    record = select(device, dtype=dtype)
+    assert record.tier == tier
+    assert [refusal.tier for refusal in record.refusals] == ["gluon", "triton"][: len(reasons)]
+    for refusal, reason in zip(record.refusals, reasons, strict=True):
+        assert reason in refusal.reason
+
+
+@pytest.mark.parametrize("sm, update", [(80, "split_update"), (90, "hopper_update"), (100, "split_update")])
+def test_only_hopper_gets_the_hopper_update(sm, update):
+    names = {kernel.name for kernel in select(nvidia(sm), n=20000, batch=1).kernels}
+    assert {"prepare", "ryuko_panel", update} <= names
+    assert ("hopper_update" in names) == (sm == 90)
+
+
+@pytest.mark.parametrize(
+    "device, dtype, arithmetic",
+    [(nvidia(75), F32, "ieee"), (nvidia(80), F32, "tf32x3"), (AMD, F32, "bf16x6"), (nvidia(90), F64, "ieee")],
+)
+def test_portable_products_are_never_plain_tf32(device, dtype, arithmetic):
+    assert dot_arithmetic(dtype, device) == arithmetic
+
+
+@pytest.mark.parametrize(
+    "device, tier, text",
+    [
+        (CPU, "gluon", "not cpu. Move A"),
+        (CPU, "triton", "TRITON_INTERPRET=1"),
+        (replace(CPU, interpreted=True, numpy=(2, 4)), "triton", "numpy<2.4"),
+        (AMD, "gluon", "not gfx942"),
+        (NO_GLUON, "gluon", "Install Triton 3.6"),
+    ],
+)
+def test_a_pinned_tier_never_falls_back(device, tier, text):
+    with pytest.raises(dispatch.TierUnavailable, match=text):
+        select(device, tier=tier)
+
+
+def test_compile_failure_falls_back_and_warns_once(broken_kernels):
+    broken_kernels.add("ryuko_panel")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        records = [select(nvidia(90), n) for n in (100, 101, 32)]
+    assert [record.tier for record in records] == ["triton", "triton", "gluon"]
+    assert "ptxas refused ryuko_panel" in records[0].refusals[0].reason
+    assert "\n" not in str(records[0])
+    assert ["ptxas refused" in str(warning.message) for warning in caught] == [True]
+
+
+def test_compile_failure_of_a_pinned_tier_keeps_its_cause(broken_kernels):
+    broken_kernels.add("four_q4")
+    with pytest.raises(dispatch.TierUnavailable, match="failed to compile") as raised:
+        select(nvidia(90), 8, tier="gluon")
+    assert "at 3:4" in str(raised.value.__cause__)
+
+
+def test_every_field_of_the_key_changes_the_plan(monkeypatch):
+    monkeypatch.setattr(capabilities, "of_device", lambda device: nvidia(90))
+    monkeypatch.setattr(plans, "check_problem", lambda problem: None)  # there is only one valid precision
+    base = plain_problem(2, 8, F32, torch.device("meta"))
+    changes = [
+        ("op", "cholesky_ex"), ("shape", torch.Size((3, 8, 8))), ("dtype", F64), ("device", torch.device("cpu")),
+        ("source", ((64, 1, 8), 0)), ("source", ((64, 8, 1), 4)), ("out", ((64, 8, 1), 0)), ("out", ((64, 1, 8), 0)),
+        ("out", ((64, 8, 1), 4)), ("upper", True), ("precision", "other"), ("tier", "gluon"),
+    ]  # fmt: skip
+    assert {name for name, _ in changes} == set(Problem._fields)
+    problems = [base, *(base._replace(**{name: value}) for name, value in changes)]
+    made = [plans.plan_for(*problem) for problem in problems]
+    assert len(set(map(id, made))) == len(problems)
+    assert all(plans.plan_for(*problem) is plan for problem, plan in zip(problems, made, strict=True))
+
+
+def test_import_loads_neither_triton_nor_cuda():
+    code = (
+        "import sys, torch, dispatch; print(torch.cuda.is_initialized(), {'triton', 'gluon_kernels'} & {*sys.modules})"
+    )
+    assert python("-c", code).stdout == "False set()\n"
+
+
+@pytest.mark.parametrize("missing, tiers", [("triton", ["gluon", "triton"]), ("triton.experimental.gluon", ["gluon"])])
+def test_a_missing_module_is_a_refusal(missing, tiers):
+    code = f"""
+import sys; sys.modules[{missing!r}] = None
+import torch, dispatch
+print([tier for tier, _ in dispatch.capabilities.of_arch("sm_90").import_errors], dispatch.cholesky(4 * torch.eye(1)))
+"""
+    result = python("-c", code)
+    assert result.stdout == f"{tiers} tensor([[2.]])\n", result.stderr

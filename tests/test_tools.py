@@ -1,0 +1,95 @@
+"""The probe, the benchmark and the demonstration, as their users call them."""
+
+import json
+
+import pytest
+import torch
+
+import dispatch
+from dispatch import command_line, probe
+from dispatch.capabilities import Capabilities
+from dispatch.survey import distinct_jobs, one_of_each
+from tests.support import GPU, SM, python
+from tools import bench, demo, measure
+
+BEST_TIER = "torch" if not GPU else "gluon" if SM >= 80 else "triton"
+
+
+def test_probe_of_this_machine():
+    result = python("-m", "dispatch", "--json", "--require", "gluon")
+    report = json.loads(result.stdout)
+    tiers = report["targets"][0]["tiers"]
+    assert next(tier["tier"] for tier in tiers if tier["available"]) == BEST_TIER
+    assert all(kernel["ran"] and not kernel["error"] for tier in tiers for kernel in tier["kernels"])
+    assert report["software"]["torch"].startswith(torch.__version__.split("+")[0])
+    assert result.returncode == (BEST_TIER != "gluon")
+    assert ("The gluon tier is unavailable" in result.stderr) == (BEST_TIER != "gluon")
+
+
+def test_probe_reports_a_kernel_that_does_not_fit(monkeypatch, capsys):
+    device = Capabilities("cuda", "sm_120", triton=(3, 6))
+    jobs = distinct_jobs([next(one_of_each(torch.device("meta")))], device)
+    monkeypatch.setattr(command_line.capabilities, "of_arch", lambda arch: device)
+    monkeypatch.setattr(probe, "distinct_jobs", lambda *_: jobs)
+    monkeypatch.setattr(probe, "compile_jobs", lambda _: [{"registers": 211, "shared_bytes": 100 << 10}])
+    assert command_line.main(["--arch", "sm_120", "--require", "gluon"]) == 1
+    out, err = capsys.readouterr()
+    assert "211" in out
+    assert "four_q4 failed" in err
+
+
+def test_warming_reports_failures(monkeypatch, capsys):
+    device = Capabilities("cuda", "sm_100", triton=(3, 6))
+    monkeypatch.setattr(command_line.capabilities, "of_arch", lambda arch: device)
+    monkeypatch.setattr(command_line, "everyday", lambda where, _: list(one_of_each(where))[:2])
+    monkeypatch.setattr(command_line, "compile_jobs", lambda _: [{}, {"error": "no ptxas"}])
+    assert command_line.main(["--arch", "sm_100", "--warm"]) == 1
+    assert capsys.readouterr().out == "two_q4_64 failed for sm_100: no ptxas\n1 of 2 kernels are in Triton's cache.\n"
+
+
+@pytest.mark.parametrize(
+    "main, arguments, text",
+    [
+        (command_line.main, ["--arch", "h100"], "like sm_90"),
+        (bench.main, ["--shape", "64"], "like 64x256"),
+        (bench.main, ["--shape", "0x8"], "like 64x256"),
+        (bench.main, ["--shape", "2x8", "--plot", "no/such/folder.png"], "folder that exists"),
+        (bench.main, ["--shape", "2x8", "--tier", "gluon", "--dtype", "float64"], "gluon tier cannot run"),
+    ],
+)
+def test_bad_command_lines(main, arguments, text, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert text in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("layout", measure.LAYOUTS)
+def test_benchmark_report(layout, tmp_path, capsys):
+    assert bench.main(["--shape", "3x28", "--layout", layout, "--json", "--plot", str(tmp_path / "plot.png")]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (row,) = report["rows"]
+    assert (report["version"], row["batch"], row["n"], row["tier"], row["faults"]) == (1, 3, 28, BEST_TIER, [])
+    assert report["geometric_mean"] == pytest.approx(row["torch_us"] / row["us"])
+    assert 0 < row["error"] <= 16
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("factor, output", [(1.0001, []), (float("nan"), ["--json"])])
+def test_an_inaccurate_row_fails_the_benchmark(factor, output, monkeypatch, capsys):
+    right = dispatch.cholesky_ex
+
+    def wrong(*arguments, **options):
+        result = right(*arguments, **options)
+        return result._replace(L=result.L * factor)
+
+    monkeypatch.setattr(dispatch, "cholesky_ex", wrong)
+    assert bench.main(["--shape", "3x28", *output]) == 1
+    assert "3x28: E is" in capsys.readouterr().err
+
+
+def test_demonstration(capsys):
+    demo.main()
+    record, ours, theirs, *_ = capsys.readouterr().out.splitlines()
+    assert f"{BEST_TIER} tier" in record
+    assert ours.startswith("dispatch: error")
+    assert theirs.startswith("   torch: error")

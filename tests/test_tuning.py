@@ -1,0 +1,117 @@
+"""Tuning tables, and the search that writes them."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dispatch import capabilities, tuning
+from dispatch.capabilities import Capabilities
+from dispatch.problem import plain_problem
+from dispatch.tuning import Entry, GluonConfig, TritonConfig
+from tests.support import DEVICE, needs_gpu
+from tools import tune
+
+pytestmark = pytest.mark.usefixtures("fresh_caches")
+B200 = Capabilities("cuda", "sm_100", "NVIDIA B200")
+GOOD = {"tier": "gluon", "dtype": "float32", "batch": [2, 8], "n": [100, None], "config": {"cohort": 7}}
+
+
+def config_for(device, batch, n, tier="gluon", dtype=torch.float32):
+    return tuning.config_for(tier, plain_problem(batch, n, dtype, torch.device("meta")), device)
+
+
+def store(folder, content):
+    folder.mkdir()
+    path = folder / "nvidia-b200.json"
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+    return path
+
+
+def test_an_owners_table_is_used_within_its_ranges(own_tables):
+    store(own_tables, {"version": 1, "entries": [GOOD]})
+    assert config_for(B200, 2, 100) == config_for(B200, 8, 10**5) == GluonConfig(cohort=7)
+    assert config_for(B200, 1, 100) == config_for(B200, 9, 100) == config_for(B200, 2, 99) == GluonConfig()
+    assert config_for(B200, 2, 100, dtype=torch.float64) == GluonConfig()
+    assert config_for(B200, 2, 100, "triton") == TritonConfig()
+    assert config_for(replace(B200, name="NVIDIA GB200"), 2, 100) == GluonConfig()
+
+
+def test_a_written_table_replaces_the_shipped_one():
+    h100 = Capabilities("cuda", "sm_90", "NVIDIA H100 80GB HBM3")
+    assert tuning.read_table(tuning.table_for(h100))
+    entries = [Entry("gluon", "float32", (1, None), (65, None), GluonConfig(cohort=3))]
+    tuning.write_table(tuning.own_table(h100), {"gpu": h100.name}, entries)
+    assert list(tuning.entries_for(h100)) == entries
+
+
+@pytest.mark.parametrize(
+    "change, text",
+    [
+        ({"tier": "torch"}, "tier must be"),
+        ({"tier": []}, "tier must be"),
+        ({"dtype": "half"}, "dtype must be"),
+        ({"batch": [8, 2]}, "batch must be"),
+        ({"n": 100}, "n must be"),
+        ({"n": ["1", None]}, "n must be"),
+        ({"config": 3}, "config must be"),
+        ({"config": {"cohorts": 1}}, "'cohorts' is not one of"),
+        ({"config": {"panel_width": 128}}, "at least 256"),
+        ({"config": {"cohort": 1.5}}, "must be an integer"),
+        ({"note": ""}, "exactly the keys"),
+    ],
+)
+def test_a_malformed_entry_is_named(own_tables, change, text):
+    path = store(own_tables, {"version": 1, "entries": [GOOD, GOOD | change]})
+    with pytest.raises(ValueError, match=f"entry 1.*{text}") as raised:
+        config_for(B200, 1, 100)
+    assert str(path) in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "content, text", [('{"version": 1,', "line 1"), ([], "entries"), ({"version": 2, "entries": []}, "version 2")]
+)
+def test_a_malformed_file_is_named(own_tables, content, text):
+    store(own_tables, content)
+    with pytest.raises(ValueError, match=f"nvidia-b200.json.*{text}"):
+        config_for(B200, 1, 100)
+
+
+def test_the_search_takes_real_gains_only():
+    def cost(config):
+        if config.cohort == 16:
+            return float("inf")
+        return 100 - 10 * (config.cohort == 64) - 1 * (config.panel_width == 1024)
+
+    assert tune.descend(GluonConfig(), cost) == GluonConfig(cohort=64)
+
+
+def test_the_ranges_cover_every_batch_once():
+    cells = list(tune.cells(torch.float32, tune.LARGEST_INPUT))
+    for batch, n in ((1, 65), (5, 383), (10**6, 100), (500, 3000), (3, 50000)):
+        problem = plain_problem(batch, n, torch.float32, torch.device("meta"))
+        entries = [Entry("gluon", "float32", batches, orders, GluonConfig()) for batches, orders, _, _ in cells]
+        assert sum(entry.covers("gluon", problem) for entry in entries) == 1
+
+
+def test_an_inaccurate_configuration_is_rejected(monkeypatch, capsys):
+    class Sloppy:
+        def factor(self, A):
+            return torch.linalg.cholesky(A).half().float(), None
+
+    monkeypatch.setattr(tune, "make_plan", lambda *_: Sloppy())
+    cost = tune.cost_of("gluon", plain_problem(1, 100, torch.float32, DEVICE), B200)
+    assert cost(GluonConfig()) == float("inf")
+    assert "above the promised" in capsys.readouterr().err
+
+
+@needs_gpu
+def test_tuning_writes_the_table_that_the_library_reads(monkeypatch):
+    monkeypatch.setattr(tune, "ORDERS", {(65, None): 128})
+    monkeypatch.setattr(tune, "BATCHES", {(1, None): 3})
+    device = capabilities.of_device(DEVICE)
+    assert tune.main([]) == 0
+    assert tuning.table_for(device) == tuning.own_table(device)
+    assert json.loads(tuning.table_for(device).read_text())["gpu"] == device.name
+    assert tuning.entries_for(device) == tuning.read_table(tuning.own_table(device))

@@ -1,0 +1,127 @@
+"""Time dispatch.cholesky_ex beside torch's, and check each result. Exits 1 if a row breaks a promise."""
+
+import argparse
+import importlib.util
+import json
+import math
+import re
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import dispatch
+from dispatch.probe import versions
+from dispatch.tiers import TIERS
+from tools.matrices import spd
+from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, measure, sweep
+from tools.timing import ceilings, default_device, host_microseconds
+
+REPORT_VERSION = 1
+SUITES = {"grid": GRID, "users": USERS, "edges": EDGES, "tiny": TINY}
+
+
+def parse_shape(text: str) -> Shape:
+    if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape. Write batch x n, like 64x256.")
+    return int(match[1]), int(match[2])
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    shapes = parser.add_mutually_exclusive_group()
+    shapes.add_argument("--shape", type=parse_shape, action="append", help="batch x n, like 64x256; repeatable")
+    shapes.add_argument("--suite", choices=SUITES, help="a named set of shapes; the default is the grid of 15")
+    shapes.add_argument("--sweep", type=int, metavar="SEED", help="30 random shapes")
+    parser.add_argument("--tier", choices=TIERS, help="pin a tier")
+    parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
+    parser.add_argument("--layout", choices=LAYOUTS, default="plain")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the speed-ups, as .png or .svg")
+    return parser
+
+
+def benchmark(shapes: list[Shape], dtype_name: str, tier: str | None, layout: str) -> dict[str, Any]:
+    device, dtype = default_device(), getattr(torch, dtype_name)
+    progress = track(shapes, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False)
+    rows = [measure(shape, dtype, device, tier, layout) for shape in progress]
+    report = {"version": REPORT_VERSION, "device": "CPU", "software": versions(), "dtype": dtype_name, "layout": layout}
+    report |= {"rows": rows, "geometric_mean": statistics.geometric_mean(row["speedup"] for row in rows)}
+    if device.type != "cuda":
+        return report | {"ceilings": None, "host": None}
+    small = spd("wishart", 10, 4, dtype, device=device)
+    with dispatch.use_tier(tier):
+        host = {"us": host_microseconds(dispatch.cholesky_ex, small)}
+    host["torch_us"] = host_microseconds(torch.linalg.cholesky_ex, small)
+    return report | {"device": torch.cuda.get_device_name(), "ceilings": ceilings(dtype), "host": host}
+
+
+def show(report: dict[str, Any]) -> None:
+    table = Table(
+        title=f"{report['dtype']}, {report['layout']}, on {report['device']}", box=box.SIMPLE, padding=(0, 1, 0, 0)
+    )
+    for heading in ("batch × n", "µs", "torch µs", "speed-up", "E", "torch E", "floor", "scratch", "tier"):
+        table.add_column(heading, justify="right")
+    for row in report["rows"]:
+        numbers = [f"{row[key]:,.1f}" for key in ("us", "torch_us", "speedup", "error", "torch_error")]
+        shares = ["", ""]
+        if row["floor_us"] is not None:
+            shares = [f"{row['floor_us'] / row['us']:.0%}", f"{row['scratch_bytes'] / row['input_bytes']:.2f}×"]
+        style = "red" if row["faults"] else None
+        table.add_row(f"{row['batch']} × {row['n']}", *numbers, *shares, row["tier"], style=style)
+    Console().print(table)
+    print(f"Geometric-mean speed-up: {report['geometric_mean']:.2f}")
+    if report["host"]:
+        print(
+            f"Host time of a call on 10 × 4: {report['host']['us']:.1f} µs, torch {report['host']['torch_us']:.1f} µs"
+        )
+
+
+def as_json(report: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, so the error of a failed factorization is null."""
+    rows = [
+        {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
+        for row in report["rows"]
+    ]
+    return json.dumps(report | {"rows": rows}, indent=2, allow_nan=False)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = make_parser()
+    options = parser.parse_args(arguments)
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        parser.error("--plot needs matplotlib. Install it with: pip install -e '.[plot]'")
+    if options.plot and (options.plot.suffix not in (".png", ".svg") or not options.plot.parent.is_dir()):
+        parser.error(f"cannot write {options.plot}. Name a .png or .svg file in a folder that exists.")
+    if not options.shape and not torch.cuda.is_available():
+        parser.error("the suites are sized for a GPU, and there is none. Name a small shape, like --shape 64x256.")
+    shapes = options.shape or (SUITES[options.suite or "grid"] if options.sweep is None else sweep(options.sweep))
+    try:
+        report = benchmark(shapes, options.dtype, options.tier, options.layout)
+    except dispatch.TierUnavailable as error:
+        parser.error(str(error))
+
+    if options.json:
+        print(as_json(report))
+    else:
+        show(report)
+    if options.plot:
+        from tools.plot import plot
+
+        plot(report, options.plot)
+    faults = [f"{row['batch']}x{row['n']}: {fault}" for row in report["rows"] for fault in row["faults"]]
+    for fault in faults:
+        print(fault, file=sys.stderr)
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,25 @@
+"""Draw a benchmark report's speed-ups."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+
+def plot(report: dict[str, Any], path: Path) -> None:
+    rows = report["rows"]
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.bar(range(len(rows)), [row["speedup"] for row in rows], color="#2b6cb0")
+    axes.bar_label(bars, fmt="%.1f", padding=2)
+    axes.set_xticks(range(len(rows)), [f"{row['batch']} × {row['n']}" for row in rows], rotation=40, ha="right")
+    axes.axhline(1, color="black", linewidth=1, label="torch")
+    mean = report["geometric_mean"]
+    axes.axhline(mean, color="#c05621", linewidth=1, linestyle="--", zorder=0, label=f"geometric mean, {mean:.1f}")
+    axes.set(
+        title=f"{report['dtype']} Cholesky on {report['device']}", xlabel="batch × n", ylabel="speed-up over torch"
+    )
+    axes.margins(x=0.01, y=0.15)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=2, loc="upper right")
+    figure.savefig(path, dpi=110)

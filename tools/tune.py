@@ -1,0 +1,142 @@
+"""Time the legal configurations on this GPU and write its tuning table, which the library then uses."""
+
+import argparse
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from dispatch import capabilities, tuning
+from dispatch.capabilities import Capabilities
+from dispatch.plans import CompileFailure, list_launches, make_plan
+from dispatch.probe import versions
+from dispatch.problem import Problem, plain_problem
+from dispatch.routes import ROUTES
+from dispatch.tuning import CONFIGS, Config, Entry, Span
+from tools.matrices import error, promised_error, spd
+from tools.timing import default_device, microseconds, timing_inputs
+
+# Each range, and the size that is timed for it.
+BATCHES: dict[Span, int] = {
+    (1, 1): 1,
+    (2, 4): 3,
+    (5, 15): 9,
+    (16, 47): 27,
+    (48, 143): 81,
+    (144, 431): 243,
+    (432, None): 729,
+}
+ORDERS: dict[Span, int] = {
+    (65, 191): 112, (192, 383): 272, (384, 767): 544, (768, 1535): 1088,
+    (1536, 3071): 2176, (3072, 6143): 4352, (6144, 12287): 8704, (12288, None): 17408,
+}  # fmt: skip
+LARGEST_INPUT = 3 << 29  # bytes
+WORTHWHILE = 0.98  # a smaller gain is within the noise
+
+
+def cells(dtype: torch.dtype, largest_input: int) -> Iterator[tuple[Span, Span, int, int]]:
+    """Ranges of batch and n with their timed sizes. The largest batch that fits stands for all larger ones."""
+    for orders, n in ORDERS.items():
+        fitting = [span for span, batch in BATCHES.items() if batch * n * n * dtype.itemsize <= largest_input]
+        for span in fitting:
+            yield (span[0], None) if span == fitting[-1] else span, orders, BATCHES[span], n
+
+
+def descend(start: Config, cost: Callable[[Config], float]) -> Config:
+    """Improve one number at a time."""
+    best = start
+    for field in dataclasses.fields(start):
+        candidate = min(
+            (dataclasses.replace(best, **{field.name: value}) for value in field.metadata["tried"]), key=cost
+        )
+        if cost(candidate) < WORTHWHILE * cost(best):
+            best = candidate
+    return best
+
+
+def cost_of(tier: str, problem: Problem, device: Capabilities) -> Callable[[Config], float]:
+    """A configuration's time, or infinity if it does not load or breaks the accuracy promise."""
+    inputs = timing_inputs(problem.batch, problem.n, problem.dtype, problem.device)
+    hard = spd("rbf", problem.batch, problem.n, problem.dtype, device=problem.device)
+    bound = promised_error(hard, error(hard, torch.linalg.cholesky_ex(hard).L))
+    known: dict[str, float] = {}
+
+    def measure(config: Config) -> float:
+        try:
+            plan = make_plan(tier, problem, device, config)
+        except CompileFailure as failure:
+            return reject(config, str(failure))
+        if not (found := error(hard, plan.factor(hard)[0])) <= bound:
+            return reject(config, f"E is {found:.1f}, above the promised {bound:.1f}")
+        return microseconds(plan.factor, inputs, 5)
+
+    def reject(config: Config, reason: str) -> float:
+        print(f"{problem.batch}x{problem.n}: rejected {config}: {reason}", file=sys.stderr)
+        return float("inf")
+
+    def cost(config: Config) -> float:
+        """Configurations that give the same launches are timed once."""
+        launches, _ = list_launches(tier, problem, device, config)
+        key = str(
+            [(kernel.__name__, [v for v in given.values() if isinstance(v, int)]) for kernel, _, given in launches]
+        )
+        if key not in known:
+            known[key] = measure(config)
+        return known[key]
+
+    return cost
+
+
+def tune(
+    tier: str, dtype: torch.dtype, where: torch.device, device: Capabilities, largest_input: int
+) -> Iterator[Entry]:
+    """Entries for the ranges in which something beats the defaults."""
+    name, console = str(dtype).removeprefix("torch."), Console(stderr=True)
+    todo = list(cells(dtype, largest_input))
+    for batches, orders, batch, n in track(todo, f"{tier} {name}", console=console, auto_refresh=False):
+        cost = cost_of(tier, plain_problem(batch, n, dtype, where), device)
+        best = descend(CONFIGS[tier](), cost)
+        if cost(best) == float("inf"):
+            raise SystemExit(f"No configuration works at {batch}x{n}, so no table was written. Run tools/probe.py.")
+        if best != CONFIGS[tier]():
+            yield Entry(tier, name, batches, orders, best)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, help="write here, and not where the library looks for this GPU's table")
+    options = parser.parse_args(arguments)
+    where = default_device()
+    device = capabilities.of_device(where)
+    kinds = [
+        (tier, dtype)
+        for tier in CONFIGS
+        for dtype in (torch.float32, torch.float64)
+        if ROUTES[tier].first_unmet(plain_problem(1, 1, dtype, where), device) is None
+    ]
+    if not kinds or device.interpreted:
+        parser.error("no GPU tier can run here, so there is nothing to time. tools/probe.py says why.")
+
+    # Making and checking an input takes about twelve times its size.
+    largest_input = min(LARGEST_INPUT, torch.cuda.mem_get_info()[0] // 16)
+    entries = [entry for tier, dtype in kinds for entry in tune(tier, dtype, where, device, largest_input)]
+    path, software = options.output or tuning.own_table(device), versions()
+    origin = {
+        "gpu": device.name,
+        "arch": device.arch,
+        "torch": str(software["torch"]),
+        "triton": str(software["triton"]),
+    }
+    tuning.write_table(path, origin, entries)
+    print(f"Wrote {len(entries)} entries to {path}.")
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
