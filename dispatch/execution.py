@@ -32,19 +32,19 @@ def factor_new(A: torch.Tensor, options: Options, check_errors: bool) -> tuple[t
 def factor_into(A: torch.Tensor, out: torch.Tensor, options: Options) -> torch.Tensor:
     """Returns `info`."""
     direct = is_writable(out, A)
-    record, run, _, new_info = plan_call(A, out if direct else None, options)
-    info = new_info()
+    plan = plan_call(A, out if direct else None, options)
     if direct:
-        run(A, out, info)
+        info = plan.factor_into(A, out)
         torch.autograd.graph.increment_version(out)  # autograd cannot see a kernel's writes
     else:
         if out.shape != A.shape:
             out.resize_(A.shape)
+        info = A.new_empty(A.shape[:-2], dtype=torch.int32)
         for source, target, target_info in pieces(A, out, info):
             factor, piece_info = plan_call(source, None, options).factor(source)
             target.copy_(factor)
             target_info.copy_(piece_info)
-    records.write(record)
+    records.write(plan.record)
     return info
 
 

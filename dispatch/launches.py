@@ -15,7 +15,9 @@ def update_tile(factor: torch.Tensor, columns: range, sizes: list[int], fewest_t
     """The largest of `sizes` that still gives enough tiles to fill the GPU."""
     batch, n, _ = factor.shape
     area = batch * len(columns) * (n - columns.start - len(columns) // 2)
-    return max((size for size in sizes if size < 2 * len(columns) and area >= fewest_tiles * size**2), default=sizes[0])
+    return max(
+        (size for size in sizes if size < 2 * len(columns) and area > (fewest_tiles - 1) * size**2), default=sizes[0]
+    )
 
 
 def has_warpgroup_mma(device: Capabilities) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,21 +17,14 @@ from dispatch.records import FrozenMapping, Kernel, Record, Refusal
 from dispatch.routes import ROUTES
 from dispatch.runners import Runner
 from dispatch.tiers import TierUnavailable
-from dispatch.torch_tier import run_torch
+from dispatch.torch_tier import torch_factor
 from dispatch.tuning import Config
 
 
 class Plan(NamedTuple):
     record: Record
-    run: Runner
-    new_factor: Callable[[], torch.Tensor]
-    new_info: Callable[[], torch.Tensor]
-
-    def factor(self, A: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """A new factor and its `info`."""
-        factor, info = self.new_factor(), self.new_info()
-        self.run(A, factor, info)
-        return factor, info
+    factor: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]  # A -> a new factor, info
+    factor_into: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # A, out -> info
 
 
 class CompileFailure(Exception):
@@ -76,31 +70,49 @@ def warn_once(message: str) -> None:
 def make_plan(
     tier: str, problem: Problem, device: Capabilities, config: Config | None, refusals: Sequence[Refusal] = ()
 ) -> Plan:
-    names: list[str]
-    run: Runner
+    shape, dtype, precision = tuple(problem.shape), problem.dtype, problem.precision
+    record = Record(problem.op, tier, (), shape, dtype, problem.device, precision, FrozenMapping(), tuple(refusals))
     if problem.shape.numel() == 0:
-        names, run = [], zero_info
-    elif config is None:
-        names, run = ["linalg.cholesky_ex"], functools.partial(run_torch, upper=problem.upper)
-    else:
-        names, run = kernel_runner(tier, problem, device, config)
-    record = Record(
-        op=problem.op,
-        tier=tier,
-        kernels=tuple(Kernel(name, tier) for name in dict.fromkeys(names)),
-        shape=tuple(problem.shape),
-        dtype=problem.dtype,
-        device=problem.device,
-        precision=problem.precision,
-        config=FrozenMapping(**vars(config)) if len(names) > 1 else FrozenMapping(),  # one launch uses no numbers
-        refusals=tuple(refusals),
-    )
+        return plan_around(record, lambda A: (A.new_empty(A.shape), A.new_zeros(A.shape[:-2], dtype=torch.int32)))
+    if config is None:
+        record = replace(record, kernels=(Kernel("linalg.cholesky_ex", tier),))
+        return plan_around(record, functools.partial(torch_factor, upper=problem.upper))
+
+    launches, operands = list_launches(tier, problem, device, config)
+    make_runner = runners.interpreted_runner if device.interpreted else runners.native_runner
+    try:
+        run = make_runner(launches, operands, problem.device, device)
+    except Exception as error:  # Triton raises many types, from its parser to the C compiler
+        raise CompileFailure(f"a kernel failed to compile ({one_line(error)})") from error
+    kernels = tuple(dict.fromkeys(Kernel(kernel.__name__, tier) for kernel, _, _ in launches))
+    numbers = vars(config) if len(launches) > 1 else {}  # a single launch has nothing to tune
+    return plan_of_kernels(replace(record, kernels=kernels, config=FrozenMapping(**numbers)), problem, run)
+
+
+def plan_around(record: Record, factor: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]) -> Plan:
+    def factor_into(A: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        result, info = factor(A)
+        out.copy_(result)
+        return info
+
+    return Plan(record, factor, factor_into)
+
+
+def plan_of_kernels(record: Record, problem: Problem, run: Runner) -> Plan:
     new_factor = runners.allocator(problem.shape, problem.dtype, problem.device)
-    return Plan(record, run, new_factor, runners.allocator(problem.shape[:-2], torch.int32, problem.device))
+    new_info = runners.allocator(problem.shape[:-2], torch.int32, problem.device)
+    needs_copy = problem.source_needs_copy
 
+    def factor_into(A: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        info = new_info()
+        run(out.copy_(A) if needs_copy else A, out, info)
+        return info
 
-def zero_info(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> None:
-    info.zero_()
+    def factor(A: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        out = new_factor()
+        return out, factor_into(A, out)
+
+    return Plan(record, factor, factor_into)
 
 
 def list_launches(
@@ -112,17 +124,3 @@ def list_launches(
     source = stand_in(problem, problem.out if problem.source_needs_copy else problem.source)
     operands = [source, stand_in(problem, problem.out), torch.empty(problem.batch, dtype=torch.int32, device="meta")]
     return list(launches(*operands, device, config)), operands
-
-
-def kernel_runner(tier: str, problem: Problem, device: Capabilities, config: Config) -> tuple[list[str], Runner]:
-    launches, operands = list_launches(tier, problem, device, config)
-    make_runner = runners.interpreted_runner if device.interpreted else runners.native_runner
-    try:
-        run = make_runner(launches, operands, problem.device, device)
-    except Exception as error:  # Triton raises many types, from its parser to the C compiler
-        raise CompileFailure(f"a kernel failed to compile ({one_line(error)})") from error
-
-    def copy_and_run(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> None:
-        run(factor.copy_(source), factor, info)
-
-    return [kernel.__name__ for kernel, _, _ in launches], copy_and_run if problem.source_needs_copy else run

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -51,13 +52,15 @@ def one_of_each(where: torch.device) -> Iterator[Sample]:
 
 def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     """What unpinned calls on contiguous input launch: each size class, aligned and not, lower and upper."""
-    sizes = [*range(1, 66), *(size + extra for size in (128, 512, 2048, 4096, 16384) for extra in (0, 1, 2, 4))]
+    sizes = [*range(1, 66), *(size + extra for size in (128, 512, 2048, 16384) for extra in (0, 1, 2, 4))]
     for dtype in (torch.float32, torch.float64):
         for n, batch, upper in ((n, batch, upper) for n in sizes for batch in (1, 64) for upper in (False, True)):
             problem = plain_problem(batch, n, dtype, where, upper)
             tier = next(tier for tier, route in ROUTES.items() if route.first_unmet(problem, device) is None)
             if tier != "torch":
-                yield Sample(tier, problem, tuning.config_for(tier, problem, device))
+                config = tuning.config_for(tier, problem, device)
+                yield Sample(tier, problem, config)
+                yield Sample(tier, problem, replace(config, fewest_tiles=2**31))  # the smallest tiles, which are rare
 
 
 def distinct_jobs(samples: Iterable[Sample], device: Capabilities) -> list[Job]:

@@ -61,6 +61,18 @@ def running(tier, config=None, warpgroup_mma=True):
         assert {record.tier for record in records} == {tier}
 
 
+@contextmanager
+def lowered_precision():
+    """Everything that tells torch that it may cut corners: TF32 and autocast."""
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(DEVICE.type):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(previous)
+
+
 @dataclass(frozen=True)
 class Route:
     """An order, with partial tiles, at which a tier reaches `kernel`."""

@@ -5,7 +5,19 @@ import torch
 
 import dispatch
 from dispatch.tuning import TritonConfig
-from tests.support import DEVICE, GPU, KERNEL_ROUTES, ROUTES, assert_factor, each, narrow, needs_gpu, running, spd
+from tests.support import (
+    DEVICE,
+    GPU,
+    KERNEL_ROUTES,
+    ROUTES,
+    assert_factor,
+    each,
+    lowered_precision,
+    narrow,
+    needs_gpu,
+    running,
+    spd,
+)
 from tools.matrices import FAMILIES, error
 
 
@@ -101,12 +113,11 @@ def test_exact_factor(route):
 
 
 @pytest.mark.parametrize("tier", ["gluon", pytest.param("triton", marks=needs_gpu)])  # the interpreter ignores TF32
-def test_smooth_kernel_ignores_global_precision(tier, monkeypatch):
+def test_smooth_kernel_ignores_global_precision(tier):
     x = torch.linspace(0, 1, 512, dtype=torch.float64, device=DEVICE)
     A = (torch.exp(-((x[:, None] - x) ** 2) / 0.08) + 1e-4 * torch.eye(512, device=DEVICE)).float()
     L, _ = factor(tier, A)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    with running(tier), torch.autocast(DEVICE.type):
+    with running(tier), lowered_precision():
         assert torch.equal(dispatch.cholesky(A), L)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from dispatch import tuning
 from dispatch.capabilities import Capabilities
+from dispatch.compiler import variant_of
 from dispatch.problem import plain_problem
 from dispatch.survey import Sample, distinct_jobs, everyday
 from tests.support import python
@@ -47,22 +48,24 @@ print({result.get("error") for result in survey.compile_jobs(survey.distinct_job
     assert result.stdout == "{None}\n", result.stderr
 
 
-def gluon_variants(problems):
-    device = Capabilities("cuda", "sm_90", triton=(3, 6))
-    from dispatch.compiler import variant_of
-
-    samples = (Sample("gluon", problem, tuning.config_for("gluon", problem, device)) for problem in problems)
-    return {variant_of(job.launch()) for job in distinct_jobs(samples, device)}
+META, H100 = torch.device("meta"), Capabilities("cuda", "sm_90", triton=(3, 6))
 
 
-@pytest.mark.parametrize("batch", [1, 10, 512])
+def variants_of(samples):
+    return {variant_of(job.launch()) for job in distinct_jobs(samples, H100)}
+
+
+def gluon_samples(shapes):
+    problems = (plain_problem(*shape, torch.float32, META) for shape in shapes)
+    return (Sample("gluon", problem, tuning.config_for("gluon", problem, H100)) for problem in problems)
+
+
+@pytest.mark.parametrize("batch", [1, 10, 100, 512])
 def test_a_growing_order_compiles_at_most_twenty_kernels(batch):
-    problems = (plain_problem(batch, n, torch.float32, torch.device("meta")) for n in range(1, 1101))
-    assert len(gluon_variants(problems)) <= 20
+    assert len(variants_of(gluon_samples((batch, n) for n in range(1, 1101)))) <= 20
 
 
 def test_warming_covers_contiguous_float32_input():
-    meta, device = torch.device("meta"), Capabilities("cuda", "sm_90", triton=(3, 6))
-    warmed = gluon_variants(sample.problem for sample in everyday(meta, device) if sample.tier == "gluon")
+    warmed = variants_of(sample for sample in everyday(META, H100) if sample.tier == "gluon")
     shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
-    assert gluon_variants(plain_problem(*shape, torch.float32, meta) for shape in shapes) <= warmed
+    assert variants_of(gluon_samples(shapes)) <= warmed

@@ -5,7 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 import dispatch
-from tests.support import DEVICE, running, spd
+from tests.support import DEVICE, lowered_precision, running, spd
 
 TIERS = pytest.mark.parametrize("tier", ["gluon", "triton", "torch"])
 
@@ -60,13 +60,8 @@ def test_against_finite_differences(dtype, upper):
 def test_gradient_ignores_autocast_and_tf32():
     A, weights = spd("wishart", 2, 64) + torch.eye(64, device=DEVICE), spd("rbf", 2, 64)
     exact = gradient(torch.linalg.cholesky, A.double(), weights.double()).float()
-    previous = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
-    try:
-        with torch.autocast(DEVICE.type):
-            torch.testing.assert_close(gradient(dispatch.cholesky, A, weights), exact)
-    finally:
-        torch.set_float32_matmul_precision(previous)
+    with lowered_precision():
+        torch.testing.assert_close(gradient(dispatch.cholesky, A, weights), exact)
 
 
 @TIERS
