@@ -21,12 +21,12 @@ def plan_call(A: torch.Tensor, out: torch.Tensor | None, options: Options) -> Pl
 
 
 def factor_new(A: torch.Tensor, options: Options, check_errors: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    plan = plan_call(A, None, options)
-    factor, info = plan.factor(A)
-    records.write(plan.record)
+    record, run = plan_call(A, None, options)
+    results = run(A, None)
+    records.write(record)
     if check_errors:
-        check_info(plan.record.op, info)
-    return factor, info
+        check_info(record.op, results[1])
+    return results
 
 
 def factor_into(A: torch.Tensor, out: torch.Tensor, options: Options) -> torch.Tensor:
@@ -34,14 +34,14 @@ def factor_into(A: torch.Tensor, out: torch.Tensor, options: Options) -> torch.T
     direct = is_writable(out, A)
     plan = plan_call(A, out if direct else None, options)
     if direct:
-        info = plan.factor_into(A, out)
+        _, info = plan.run(A, out)
         torch.autograd.graph.increment_version(out)  # autograd cannot see a kernel's writes
     else:
         if out.shape != A.shape:
             out.resize_(A.shape)
         info = A.new_empty(A.shape[:-2], dtype=torch.int32)
         for source, target, target_info in pieces(A, out, info):
-            factor, piece_info = plan_call(source, None, options).factor(source)
+            factor, piece_info = plan_call(source, None, options).run(source, None)
             target.copy_(factor)
             target_info.copy_(piece_info)
     records.write(plan.record)

@@ -47,10 +47,10 @@ def cholesky_ex(
     positive definite. That matrix's L is meaningless; the others are right.
     """
     if out is None:
-        return CholeskyResult(*_factor("cholesky_ex", A, upper, check_errors, None, None, tier, precision))
+        return CholeskyResult._make(_factor("cholesky_ex", A, upper, check_errors, None, None, tier, precision))
     if not isinstance(out, tuple | list) or len(out) != 2 or any(part is None for part in out):
         raise TypeError(f"cholesky_ex: out must be two tensors, not this {type(out).__name__}. Pass out=(L, info).")
-    return CholeskyResult(*_factor("cholesky_ex", A, upper, check_errors, out[0], out[1], tier, precision))
+    return CholeskyResult._make(_factor("cholesky_ex", A, upper, check_errors, out[0], out[1], tier, precision))
 
 
 def explain(

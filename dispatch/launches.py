@@ -9,6 +9,7 @@ from dispatch.capabilities import Capabilities
 from dispatch.tuning import GluonConfig, TritonConfig
 
 LARGEST_WARP_LOCAL = 64
+LARGEST_CTA_LOCAL = 128
 
 
 def update_tile(factor: torch.Tensor, columns: range, sizes: list[int], fewest_tiles: int) -> int:
@@ -28,6 +29,7 @@ def has_warpgroup_mma(device: Capabilities) -> bool:
 def gluon_launches(
     source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: GluonConfig
 ) -> Iterator[Launch]:
+    from gluon_kernels.cta_local import launch_cta_local
     from gluon_kernels.hopper_update import launch_hopper_update
     from gluon_kernels.prepare import launch_prepare, scratch_for
     from gluon_kernels.ryuko_panel import launch_panel
@@ -35,8 +37,8 @@ def gluon_launches(
     from gluon_kernels.warp_local import launch_warp_local
 
     batch, n, _ = source.shape
-    if n <= LARGEST_WARP_LOCAL:
-        yield launch_warp_local(source, factor, info)
+    if n <= LARGEST_CTA_LOCAL:
+        yield (launch_warp_local if n <= LARGEST_WARP_LOCAL else launch_cta_local)(source, factor, info)
         return
 
     scratch, chained = scratch_for(source), device.sm >= 90

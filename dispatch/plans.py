@@ -23,8 +23,7 @@ from dispatch.tuning import Config
 
 class Plan(NamedTuple):
     record: Record
-    factor: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]  # A -> a new factor, info
-    factor_into: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # A, out -> info
+    run: Runner
 
 
 class CompileFailure(Exception):
@@ -81,38 +80,28 @@ def make_plan(
     launches, operands = list_launches(tier, problem, device, config)
     make_runner = runners.interpreted_runner if device.interpreted else runners.native_runner
     try:
-        run = make_runner(launches, operands, problem.device, device)
+        run = make_runner(launches, operands, problem, device)
     except Exception as error:  # Triton raises many types, from its parser to the C compiler
         raise CompileFailure(f"a kernel failed to compile ({one_line(error)})") from error
     kernels = tuple(dict.fromkeys(Kernel(kernel.__name__, tier) for kernel, _, _ in launches))
     numbers = vars(config) if len(launches) > 1 else {}  # a single launch has nothing to tune
-    return plan_of_kernels(replace(record, kernels=kernels, config=FrozenMapping(**numbers)), problem, run)
+    record = replace(record, kernels=kernels, config=FrozenMapping(**numbers))
+
+    def copy_and_run(A: torch.Tensor, out: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        copy = (A.new_empty(A.shape) if out is None else out).copy_(A)
+        return run(copy, copy)
+
+    return Plan(record, copy_and_run if problem.source_needs_copy else run)
 
 
 def plan_around(record: Record, factor: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]) -> Plan:
-    def factor_into(A: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """From a function that always makes a new factor."""
+
+    def run(A: torch.Tensor, out: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         result, info = factor(A)
-        out.copy_(result)
-        return info
+        return result if out is None else out.copy_(result), info
 
-    return Plan(record, factor, factor_into)
-
-
-def plan_of_kernels(record: Record, problem: Problem, run: Runner) -> Plan:
-    new_factor = runners.allocator(problem.shape, problem.dtype, problem.device)
-    new_info = runners.allocator(problem.shape[:-2], torch.int32, problem.device)
-    needs_copy = problem.source_needs_copy
-
-    def factor_into(A: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        info = new_info()
-        run(out.copy_(A) if needs_copy else A, out, info)
-        return info
-
-    def factor(A: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        out = new_factor()
-        return out, factor_into(A, out)
-
-    return Plan(record, factor, factor_into)
+    return Plan(record, run)
 
 
 def list_launches(

@@ -22,8 +22,8 @@ SHARED_MEMORY = {
 
 
 def versions() -> dict[str, str | None]:
-    installed = {distribution.name: distribution.version for distribution in metadata.distributions()}
-    return {name: installed.get(name) for name in ("gluon-cholesky", "torch", "triton", "numpy")}
+    names = ("gluon-cholesky", "torch", "triton", "numpy")
+    return {name: next((found.version for found in metadata.distributions(name=name)), None) for name in names}
 
 
 def probe(device: Capabilities, where: torch.device | None) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def fault_in(sample: Sample, device: Capabilities) -> str | None:
     orders = torch.arange(1, problem.n + 1, dtype=problem.dtype, device=problem.device)
     A = torch.minimum(orders[:, None], orders).expand(problem.shape).contiguous()
     try:
-        factor, info = make_plan(sample.tier, problem, device, sample.config).factor(A)
+        factor, info = make_plan(sample.tier, problem, device, sample.config).run(A, None)
         right = torch.equal(factor, torch.ones_like(A).tril()) and not info.any()
     except Exception as error:  # reported as the kernel's result
         return one_line(error)

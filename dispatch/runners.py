@@ -11,21 +11,20 @@ import torch
 
 from dispatch.blocked import Launch, is_descriptor
 from dispatch.capabilities import Capabilities
+from dispatch.problem import Problem
 
 SCRATCH_ALIGNMENT = 256
 
-Runner = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]  # source, factor, info
+# Takes A and a place for its factor, or None for a new one. Returns the factor and `info`.
+Runner = Callable[[torch.Tensor, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]
 
 
-def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
-    """Makes contiguous tensors. On the current GPU it uses the shortcut of torch's compiled code, at half the time."""
+def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Makes contiguous tensors on the current GPU, if possible by the shortcut that torch's compiled code takes."""
     shape, strides = tuple(shape), torch.empty(shape, device="meta").stride()
-    ordinary = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    shortcut = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if device.type != "cuda" or shortcut is None:
-        return ordinary
-    current, index = torch._C._cuda_getDevice, device.index
-    return lambda: shortcut(shape, strides, dtype) if current() == index else ordinary()
+    if shortcut := getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None):
+        return functools.partial(shortcut, shape, strides, dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device="cuda")
 
 
 def scratch_of(launches: Sequence[Launch], operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -51,17 +50,18 @@ class Address(NamedTuple):
 
 
 def native_runner(
-    launches: Sequence[Launch], operands: Sequence[torch.Tensor], device: torch.device, capabilities: Capabilities
+    launches: Sequence[Launch], operands: Sequence[torch.Tensor], problem: Problem, capabilities: Capabilities
 ) -> Runner:
     """Compiles every kernel now. A call then makes one allocation for all scratch, and starts the kernels."""
     from dispatch import compiler
 
-    scratch = scratch_of(launches, operands)
+    device, scratch = problem.device, scratch_of(launches, operands)
     offsets, scratch_bytes = [], 0
     for tensor in scratch:
         offsets.append(scratch_bytes)
         scratch_bytes += -(-tensor.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-    new_scratch = allocator([scratch_bytes], torch.uint8, device)
+    new_scratch = allocator([scratch_bytes], torch.uint8)
+    new_factor, new_info = allocator(problem.shape, problem.dtype), allocator(problem.shape[:-2], torch.int32)
 
     # A call lists the tensors' addresses and then all other arguments, and each launch picks its own from that list.
     slots = {id(tensor): slot for slot, tensor in enumerate([*operands, *scratch])}
@@ -83,10 +83,11 @@ def native_runner(
     ]
     current_device, current_stream, index = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, device.index
 
-    def run(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> None:
+    def run(source: torch.Tensor, out: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         if current_device() != index:
             with torch.cuda.device(index):
-                return run(source, factor, info)
+                return run(source, out)
+        factor, info = new_factor() if out is None else out, new_info()
         values: list[Any] = [source.data_ptr(), factor.data_ptr(), info.data_ptr()]
         if scratch_bytes:
             memory = new_scratch()  # freed on return; torch's allocator reuses it only later in this stream
@@ -98,19 +99,22 @@ def native_runner(
         stream = current_stream(index)
         for start, pick in steps:
             start(stream, pick(values))
+        return factor, info
 
     return run
 
 
 def interpreted_runner(
-    launches: Sequence[Launch], operands: Sequence[torch.Tensor], device: torch.device, capabilities: Capabilities
+    launches: Sequence[Launch], operands: Sequence[torch.Tensor], problem: Problem, capabilities: Capabilities
 ) -> Runner:
     """Ordinary launches, which is what an interpreter takes over."""
     scratch = scratch_of(launches, operands)
 
-    def run(*tensors: torch.Tensor) -> None:
+    def run(source: torch.Tensor, out: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        factor = source.new_empty(source.shape) if out is None else out
+        tensors = source, factor, source.new_empty(source.shape[:-2], dtype=torch.int32)
         real = {id(meta): tensor.detach() for meta, tensor in zip(operands, tensors, strict=True)}
-        real |= {id(meta): torch.empty_like(meta, device=device) for meta in scratch}
+        real |= {id(meta): torch.empty_like(meta, device=problem.device) for meta in scratch}
 
         def bind(value: Any) -> Any:
             return rebased(value, real[id(value.base)]) if is_descriptor(value) else real.get(id(value), value)
@@ -118,5 +122,6 @@ def interpreted_runner(
         with numpy.errstate(all="ignore"):  # kernels compute NaN where nothing is kept
             for kernel, programs, arguments in launches:
                 kernel[(programs,)](**{name: bind(value) for name, value in arguments.items()})
+        return tensors[1:]
 
     return run

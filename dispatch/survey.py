@@ -41,7 +41,7 @@ class Job(NamedTuple):
 
 def one_of_each(where: torch.device) -> Iterator[Sample]:
     """Small problems, with numbers that force each kernel and tile size."""
-    for n in (32, 64):
+    for n in (32, 64, 128):
         yield Sample("gluon", plain_problem(5, n, torch.float32, where), GluonConfig())
     for fewest_tiles, tall_depth in ((1000, 1000), (1, 1000), (1, 1)):
         config = GluonConfig(panel_width=256, panel_area=0, fewest_tiles=fewest_tiles, tall_depth=tall_depth)
@@ -52,7 +52,7 @@ def one_of_each(where: torch.device) -> Iterator[Sample]:
 
 def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     """What unpinned calls on contiguous input launch: each size class, aligned and not, lower and upper."""
-    sizes = [*range(1, 66), *(size + extra for size in (128, 512, 2048, 16384) for extra in (0, 1, 2, 4))]
+    sizes = [*range(1, 66), *(size + extra for size in (96, 128, 512, 2048, 16384) for extra in (0, 1, 2, 4))]
     for dtype in (torch.float32, torch.float64):
         for n, batch, upper in ((n, batch, upper) for n in sizes for batch in (1, 64) for upper in (False, True)):
             problem = plain_problem(batch, n, dtype, where, upper)

@@ -11,7 +11,7 @@ A matrix has the mailboxes  (0,0) (1,0) (1,1) (2,1) (2,2) ...  and none for its 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from gluon_kernels.pivots import BY_ROW
+from gluon_kernels.registers import BY_ROW
 from gluon_kernels.shadow import TILE
 from gluon_kernels.strided import indices
 

@@ -1,6 +1,6 @@
-"""The pivot loop, on blocks that never leave the registers of one warp.
+"""The pivot loop, on blocks that stay in registers.
 
-A block has shape [32, G] and one row a lane. Each group of G lanes works on a matrix of its own:
+A block has G columns and one row a lane. Each group of G lanes works on a matrix of its own:
 
     lane 0       a[0,0]  a[0,1]  ...  a[0,G-1]      <- G registers
     lane 1       a[1,0]  a[1,1]  ...  a[1,G-1]
@@ -17,9 +17,9 @@ or below row n, NaN included, stays there: it needs no padding, only a select or
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-BY_ROW = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [1, 1], [1, 0]))
-BY_LANE = gl.constexpr(gl.SliceLayout(1, BY_ROW.value))
-STRIP = gl.constexpr(4)
+from gluon_kernels.registers import BY_LANE, BY_ROW, as_rows, column_of, from_lane, side_by_side
+
+STRIP = gl.constexpr(4)  # columns that are factored between two exchanges: 16 bytes a lane
 SPAN = gl.constexpr(8)
 SMALLEST_NORMAL = gl.constexpr(2.0**-126)
 INFINITY = gl.constexpr(float("inf"))
@@ -27,47 +27,37 @@ NO_FAILURE = gl.constexpr(2**31 - 1)
 
 
 @gluon.jit
-def column_of(block: gl.tensor, k: gl.constexpr) -> gl.tensor:
-    half: gl.constexpr = block.shape[1] // 2
-    if half == 0:
-        return gl.convert_layout(gl.reshape(block, [32]), BY_LANE, assert_trivial=True)
-    else:
-        halves = gl.split(gl.permute(gl.reshape(block, [32, 2, half]), [0, 2, 1]))
-        return column_of(halves[k // half], k % half)
+def minus_multiple(column: gl.tuple, other: gl.tuple, multiplier: gl.tensor) -> gl.tuple:
+    difference: gl.tuple = ()
+    for r in gl.static_range(len(column)):
+        difference += (column[r] - other[r] * multiplier,)
+    return difference
 
 
 @gluon.jit
-def side_by_side(parts: gl.tuple) -> gl.tensor:
-    """Concatenate a power of two of equally wide blocks."""
-    if len(parts) == 1:
-        return gl.convert_layout(parts[0], BY_ROW, assert_trivial=True)
-    else:
-        pair = gl.join(side_by_side(parts[: len(parts) // 2]), side_by_side(parts[len(parts) // 2 :]))
-        wide = gl.reshape(gl.permute(pair, [0, 2, 1]), [32, 2 * pair.shape[1]])
-        return gl.convert_layout(wide, BY_ROW, assert_trivial=True)
+def factor_strip(corner: gl.tuple, own: gl.tuple) -> gl.tuple:
+    """Four columns of L, and their pivots. `own[q]` is column q, with a part for each of this lane's rows.
 
-
-@gluon.jit
-def from_lane(column: gl.tensor, k: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
-    """What lane k of each group holds: one shuffle."""
-    return gl.gather(column, (gl.arange(0, 32, BY_LANE) & -GROUP) + k, 0)
-
-
-@gluon.jit
-def as_rows(columns: gl.tuple, GROUP: gl.constexpr) -> gl.tuple:
-    """Give every lane its group's whole columns, each as a row.
-
-    Four columns take one 16-byte store to shared memory and G loads, in place of 4 G shuffles.
+    Every lane has a copy of the strip's 4 x 4 `corner`, and factors it for itself as four more rows on top of its
+    own. From one pivot to the next there is then a rsqrt, a product and an FMA, and no word from another lane.
     """
-    MATRICES: gl.constexpr = 32 // GROUP
-    grouped: gl.constexpr = gl.BlockedLayout([1, 1, GROUP, STRIP], [MATRICES, GROUP, 1, 1], [1, 1, 1, 1], [3, 2, 1, 0])
-    strip = gl.reshape(side_by_side([column[:, None] for column in columns]), [MATRICES, GROUP, STRIP])
-    strip = gl.convert_layout(strip, gl.SliceLayout(1, grouped))[:, None, :, :]
-    strip, _ = gl.broadcast(strip, gl.full([MATRICES, GROUP, GROUP, STRIP], 0, strip.dtype, grouped))
-    even, odd = gl.split(gl.reshape(strip, [32, GROUP, 2, 2]))
-    first, third = gl.split(even)
-    second, fourth = gl.split(odd)
-    return [gl.convert_layout(row, BY_ROW, assert_trivial=True) for row in (first, second, third, fourth)]
+    strip: gl.tuple = ()
+    pivots: gl.tuple = ()
+    for q in gl.static_range(STRIP):
+        column = corner[q] + own[q]
+        for earlier in gl.static_range(q):
+            column = minus_multiple(column, strip[earlier], strip[earlier][q])
+        scale = gl.rsqrt(column[q])
+        pivots += (column[q],)
+        strip += ([part * scale for part in column],)
+    return [column[STRIP:] for column in strip], pivots
+
+
+@gluon.jit
+def minus_products(block: gl.tensor, columns: gl.tuple, rows: gl.tuple) -> gl.tensor:
+    for q in gl.static_range(STRIP):
+        block -= columns[q][:, None] * rows[q]
+    return block
 
 
 @gluon.jit
@@ -80,46 +70,14 @@ def subtract_strip(blocks: gl.tuple, strip: gl.tuple) -> gl.tuple:
     for r in gl.static_range(len(blocks)):
         block_row: gl.tuple = ()
         for c in gl.static_range(r + 1):
-            block = blocks[r][c]
-            for q in gl.static_range(STRIP):
-                block -= strip[q][r][:, None] * rows[c][q]
-            block_row += (block,)
+            block_row += (minus_products(blocks[r][c], [column[r] for column in strip], rows[c]),)
         updated += (block_row,)
     return updated
 
 
 @gluon.jit
-def minus_multiple(column: gl.tuple, other: gl.tuple, multiplier: gl.tensor) -> gl.tuple:
-    difference: gl.tuple = ()
-    for r in gl.static_range(len(column)):
-        difference += (column[r] - other[r] * multiplier,)
-    return difference
-
-
-@gluon.jit
-def factor_strip(blocks: gl.tuple, first: gl.constexpr) -> gl.tuple:
-    """Columns `first` to `first` + 3 of L, each as a tuple with a part for every block row, and their pivots.
-
-    Every lane fetches the strip's 4 x 4 corner and factors it for itself, as four more rows on top of its own.
-    From one pivot to the next there is then a rsqrt, a product and an FMA, and no shuffle.
-    """
-    GROUP: gl.constexpr = blocks[0][0].shape[1]
-    strip: gl.tuple = ()
-    pivots: gl.tuple = ()
-    for q in gl.static_range(STRIP):
-        own = [column_of(block_row[0], first + q) for block_row in blocks]
-        column = [from_lane(own[0], first + row, GROUP) for row in (0, 1, 2, 3)] + own
-        for earlier in gl.static_range(q):
-            column = minus_multiple(column, strip[earlier], strip[earlier][q])
-        scale = gl.rsqrt(column[q])
-        pivots += (column[q],)
-        strip += ([part * scale for part in column],)
-    return [column[STRIP:] for column in strip], pivots
-
-
-@gluon.jit
 def factor_block_column(blocks: gl.tuple) -> gl.tuple:
-    """L11 := chol(A11),  L21 := A21 L11⁻ᵀ,  A22 := A22 - L21 L21ᵀ,  where A11 is the first block.
+    """L11 := chol(A11),  L21 := A21 L11⁻ᵀ,  A22 := A22 - L21 L21ᵀ,  in one warp, where A11 is the first block.
 
     `blocks[r][c]`, c <= r, is a lower triangle of blocks. Returns the finished block column, what is left
     of the triangle, and the pivots: lane k of a group gets pivot k.
@@ -129,7 +87,11 @@ def factor_block_column(blocks: gl.tuple) -> gl.tuple:
     pivots = gl.full([32], 0, blocks[0][0].dtype, BY_LANE)
     columns: gl.tuple = ()
     for first in gl.static_range(0, GROUP, STRIP):
-        strip, strip_pivots = factor_strip(blocks, first)
+        own: gl.tuple = ()
+        for k in gl.static_range(first, first + STRIP):
+            own += ([column_of(block_row[0], k) for block_row in blocks],)
+        corner = [[from_lane(column[0], first + row, GROUP) for row in (0, 1, 2, 3)] for column in own]
+        strip, strip_pivots = factor_strip(corner, own)
         blocks = subtract_strip(blocks, strip)
         columns += strip
         for q in gl.static_range(STRIP):

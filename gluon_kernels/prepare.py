@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.mail import WORDS, clear, mailbox, mailboxes_for
-from gluon_kernels.pivots import BY_LANE
+from gluon_kernels.registers import BY_LANE
 from gluon_kernels.schedule import COUNTER_STRIDE
 from gluon_kernels.shadow import TILE, scale_for, shadow_rows_for
 
@@ -30,7 +30,7 @@ class Scratch(NamedTuple):
 
 
 def scratch_for(source: torch.Tensor) -> Scratch:
-    """For n > 64. At most 1.25 times the size of the source (at n = 65), and half of it for large n."""
+    """At most 1.1 times the size of the source (at n = 129), and half of it for large n."""
     batch, n, _ = source.shape
     tiles = triton.cdiv(n, TILE.value)
     return Scratch(

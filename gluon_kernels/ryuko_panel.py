@@ -24,8 +24,6 @@ from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
 from gluon_kernels.mail import mailbox, post, receive
 from gluon_kernels.pivots import (
-    BY_LANE,
-    BY_ROW,
     NO_FAILURE,
     factor_block_column,
     failing_minor,
@@ -34,6 +32,7 @@ from gluon_kernels.pivots import (
     solve_rows,
 )
 from gluon_kernels.prepare import Scratch
+from gluon_kernels.registers import BY_LANE, BY_ROW
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, tasks_in_panel, wait_for
 from gluon_kernels.shadow import (
     SWIZZLED,
@@ -91,7 +90,12 @@ def store_tile(
     rows, columns = indices(TILE, TILE, layout)
     rows, columns = rows + i * TILE, columns + j * TILE
     where = offsets(strides, member, rows, columns)
-    gl.store(FACTOR + where, gl.convert_layout(tile, layout), inside(strides, rows, columns, n))
+    gl.store(
+        FACTOR + where,
+        gl.convert_layout(tile, layout),
+        inside(strides, rows, columns, n),
+        eviction_policy="evict_first",
+    )
 
 
 @gluon.jit
@@ -159,7 +163,6 @@ def launch_panel(
     """Factor `columns`, which start at a multiple of 32, and every row below them."""
     batch, n, _ = source.shape
     first, last, tiles = (triton.cdiv(edge, TILE.value) for edge in (columns.start, columns.stop, n))
-    assert last != tiles - 1, "the shadow has no place for what a last panel of one tile would need"
     arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
     sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first, last=last, num_warps=1, maxnreg=REGISTERS)
     programs = batch * tasks_in_panel(tiles - first, last - first)

@@ -8,10 +8,10 @@ in fp16's range, whatever the input's units. The kernels work on the scaled matr
 A row overflows only if its own pivot fails anyway. SHADOW is one array, 32 wide. It holds each matrix's block
 columns in turn: first the high parts of the tiles below the diagonal, then their low parts.
 
-    .                    .
-    0  .                 3  .              The last tile below the diagonal has no place, because only its
-    1  6  .              4  8  .           own warp uses it.
-    2  7  -  .           5  9  -  .
+    high   .               low    .
+           0  .                   3  .
+           1  6  .                4  8  .
+           2  7 10  .             5  9 11  .
 """
 
 from triton.experimental import gluon
@@ -49,10 +49,15 @@ def load_scaled(
     SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, member: gl.tensor, n: gl.tensor,
     top: gl.tensor, left: gl.tensor, shape: gl.constexpr, layout: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """A tile of S A S."""
+    """A tile of S A S. It is read once, so it should leave L2 before the shadow does."""
     rows, columns = indices(shape[0], shape[1], layout)
     rows, columns = rows + top, columns + left
-    tile = gl.load(SOURCE + offsets(strides, member, rows, columns), inside(strides, rows, columns, n), other=0.0)
+    tile = gl.load(
+        SOURCE + offsets(strides, member, rows, columns),
+        inside(strides, rows, columns, n),
+        other=0.0,
+        eviction_policy="evict_first",
+    )
     return tile * load_scales(SCALES, member, n, rows) * load_scales(SCALES, member, n, columns)
 
 
@@ -79,14 +84,14 @@ def split_into(buffers: gl.tuple, tile: gl.tensor) -> None:
 
 def shadow_rows_for(tiles: int) -> int:
     """For one matrix of this many tile rows."""
-    return (tiles * (tiles - 1) - 2) * TILE.value
+    return tiles * (tiles - 1) * TILE.value
 
 
 @gluon.jit
 def shadow_rows(member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor) -> gl.tuple:
     """The rows of SHADOW at which the high and the low part of tile (i, k) start."""
     tiles = gl.cdiv(n, TILE)
-    high = member * (tiles * (tiles - 1) - 2) + k * (2 * tiles - k - 1) + (i - k - 1)
+    high = member * (tiles * (tiles - 1)) + k * (2 * tiles - k - 1) + (i - k - 1)
     return high * TILE, (high + tiles - k - 1) * TILE
 
 

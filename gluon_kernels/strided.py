@@ -35,11 +35,11 @@ def strides_of(matrices: torch.Tensor) -> Strides:
 
 @gluon.constexpr_function
 def coalesced(height: int, width: int, lines_are_columns: bool, vector: int) -> gl.BlockedLayout:
-    """The layout of a one-warp tile in which neighbouring lanes touch neighbouring addresses."""
-    along = min(32, (height if lines_are_columns else width) // vector)
+    """The layout in which neighbouring lanes touch neighbouring addresses, with a warp for every 32 rows."""
+    along, warps = min(32, (height if lines_are_columns else width) // vector), height // 32
     if lines_are_columns:
-        return gl.BlockedLayout([vector, 1], [along, 32 // along], [1, 1], [0, 1])
-    return gl.BlockedLayout([1, vector], [32 // along, along], [1, 1], [1, 0])
+        return gl.BlockedLayout([vector, 1], [along, 32 // along], [1, warps], [0, 1])
+    return gl.BlockedLayout([1, vector], [32 // along, along], [warps, 1], [1, 0])
 
 
 @gluon.jit

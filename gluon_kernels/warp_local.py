@@ -17,29 +17,33 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels import Launch
-from gluon_kernels.pivots import (
-    BY_LANE,
-    BY_ROW,
-    NO_FAILURE,
-    factor_block_column,
-    failing_minor,
-    lower_triangle,
-    side_by_side,
-)
+from gluon_kernels.pivots import NO_FAILURE, factor_block_column, failing_minor, lower_triangle
+from gluon_kernels.registers import BY_LANE, BY_ROW, side_by_side
 from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, strides_of
 
 
 @gluon.jit
 def locate(
     strides: Strides, batch: gl.tensor, n: gl.tensor, r: gl.constexpr, c: gl.constexpr, GROUP: gl.constexpr,
-    WIDTH: gl.constexpr,
+    LENGTH: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Coalesced offsets and mask of WIDTH columns from block (r, c) on, in each of this warp's matrices."""
-    lanes, columns = indices(32, WIDTH, coalesced(GROUP, WIDTH, strides.lines_are_columns, strides.vector))
-    member = gl.program_id(0).to(gl.int64) * (32 // GROUP) + lanes // GROUP
-    rows = r * GROUP + lanes % GROUP
-    columns += c * GROUP
+    """Coalesced offsets and mask of LENGTH elements of each line through block (r, c), in the warp's matrices."""
+    lines, along = indices(32, LENGTH, coalesced(32, LENGTH, False, strides.vector))
+    member = gl.program_id(0).to(gl.int64) * (32 // GROUP) + lines // GROUP
+    if strides.lines_are_columns:
+        rows, columns = r * GROUP + along, c * GROUP + lines % GROUP
+    else:
+        rows, columns = r * GROUP + lines % GROUP, c * GROUP + along
     return offsets(strides, member, rows, columns), inside(strides, rows, columns, n) & (member < batch)
+
+
+@gluon.jit
+def turned(blocks: gl.tensor, strides: Strides, GROUP: gl.constexpr) -> gl.tensor:
+    """Transpose each G x G block if the lines in memory are columns. The next change of layout moves the data."""
+    if strides.lines_are_columns:
+        parts = gl.reshape(blocks, [32 // GROUP, GROUP, blocks.shape[1] // GROUP, GROUP])
+        blocks = gl.reshape(gl.permute(parts, [0, 3, 2, 1]), blocks.shape)
+    return blocks
 
 
 @gluon.jit
@@ -52,27 +56,36 @@ def load_triangle(
         block_row: gl.tuple = ()
         for c in gl.static_range(r + 1):
             where, mask = locate(strides, batch, n, r, c, GROUP, GROUP)
-            block_row += (gl.load(SOURCE + where, mask, other=0.0),)
+            block_row += (turned(gl.load(SOURCE + where, mask, other=0.0), strides, GROUP),)
         loaded += (block_row,)
     return [[gl.convert_layout(block, BY_ROW) for block in block_row] for block_row in loaded]
 
 
 @gluon.jit
-def store_block_row(
-    FACTOR: gl.tensor, strides: Strides, batch: gl.tensor, n: gl.tensor, block_row: gl.tuple, BLOCKS: gl.constexpr
-) -> None:
-    """Store a finished block row and the zeros to its right, 128 bytes of a row at a time."""
-    GROUP: gl.constexpr = block_row[0].shape[1]
+def store_lines(
+    FACTOR: gl.tensor, strides: Strides, batch: gl.tensor, n: gl.tensor, k: gl.constexpr, blocks: gl.tuple,
+    BLOCKS: gl.constexpr,
+) -> None:  # fmt: skip
+    """Store block row k, or block column k if the lines are columns, with its zeros.
+
+    Whole lines go out together, 128 bytes at a time. Storing block by block doubles the time for unaligned rows.
+    """
+    GROUP: gl.constexpr = blocks[0].shape[1]
     SPAN: gl.constexpr = min(32 // GROUP, triton.next_power_of_2(BLOCKS))
-    r: gl.constexpr = len(block_row) - 1
-    zero = gl.full([32, GROUP], 0, block_row[0].dtype, BY_ROW)
-    block_row += (zero, zero, zero)
-    for c in gl.static_range(0, BLOCKS, SPAN):
-        where, mask = locate(strides, batch, n, r, c, GROUP, SPAN * GROUP)
-        if c <= r:
-            gl.store(FACTOR + where, gl.convert_layout(side_by_side(block_row[c : c + SPAN]), where.type.layout), mask)
+    zero = gl.full([32, GROUP], 0, blocks[0].dtype, BY_ROW)
+    zeros = (zero, zero, zero)
+    if strides.lines_are_columns:
+        blocks = zeros[:k] + blocks
+    for first in gl.static_range(0, BLOCKS, SPAN):
+        if strides.lines_are_columns:
+            where, mask = locate(strides, batch, n, first, k, GROUP, SPAN * GROUP)
         else:
+            where, mask = locate(strides, batch, n, k, first, GROUP, SPAN * GROUP)
+        if (first + SPAN <= k) if strides.lines_are_columns else (first > k):
             gl.store(FACTOR + where, 0.0, mask)
+        else:
+            lines = turned(side_by_side((blocks + zeros)[first : first + SPAN]), strides, GROUP)
+            gl.store(FACTOR + where, gl.convert_layout(lines, where.type.layout), mask)
 
 
 @gluon.jit
@@ -87,8 +100,12 @@ def factor_in_warp(
     for r in gl.static_range(BLOCKS):
         block_column, blocks, pivots = factor_block_column(blocks)
         failure = gl.minimum(failure, failing_minor(pivots, r * GROUP + lane % GROUP, n))
-        left: gl.tuple = [column[0] for column in finished]
-        store_block_row(FACTOR, factor, batch, n, left + (lower_triangle(block_column[0]),), BLOCKS)
+        diagonal = (lower_triangle(block_column[0]),)
+        if factor.lines_are_columns:
+            store_lines(FACTOR, factor, batch, n, r, diagonal + block_column[1:], BLOCKS)
+        else:
+            left: gl.tuple = [column[0] for column in finished]
+            store_lines(FACTOR, factor, batch, n, r, left + diagonal, BLOCKS)
         finished = [column[1:] for column in finished + (block_column,)]
 
     first_failure = gl.min(gl.reshape(failure, [32 // GROUP, GROUP]), 1)

@@ -91,6 +91,8 @@ def atomic(combine):
 
 
 class Shared:
+    layout = None
+
     def __init__(self, array):
         self.array, self.shape = array, array.shape
 
@@ -102,6 +104,9 @@ class Shared:
 
     def index(self, index):
         return Shared(self.array[int(index)])
+
+    def reinterpret(self, dtype, shape, layout):
+        return Shared(self.array.reshape(shape))
 
     def permute(self, order):
         return Shared(self.array.transpose(order))
@@ -208,6 +213,9 @@ OPERATIONS = {
     "warpgroup_mma": warpgroup_mma,
     "warpgroup_mma_wait": lambda outstanding, results: results[0],
     "fence_async_shared": nothing,
+    "reinterpret": Shared.reinterpret,
+    "_reinterpret": Shared.reinterpret,
+    "to_tensor": lambda number: value(number, "i4"),
     "barrier": nothing,
     "thread_barrier": nothing,
     "mma_v2": lambda a, b, total: total + a.astype(total.dtype) @ b.astype(total.dtype),
@@ -239,6 +247,7 @@ PTX_HELPERS = {
     "load_acquire": lambda pointer: load(pointer, volatile=True),
     "store_relaxed": store,
     "follow_previous_launch": nothing,
+    "doze": nothing,
 }
 
 

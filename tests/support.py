@@ -111,6 +111,7 @@ def narrow(**numbers):
 KERNEL_ROUTES = [
     Route("gluon", "four_q4", 28),
     Route("gluon", "two_q4_64", 60),
+    Route("gluon", "one_q4_128", 100),
     Route("gluon", "ryuko_panel", 132),
     Route("gluon", "split_update", 260, config=narrow(fewest_tiles=1000), label="64"),
     Route("gluon", "split_update", 260, config=narrow(fewest_tiles=1), label="128"),

@@ -46,14 +46,14 @@ def assert_tiers_agree(A):
 def test_every_small_order(n):
     A = well_conditioned(5 if GPU else 1, n)
     kernels = assert_tiers_agree(A)
-    assert kernels == (["four_q4"] if n <= 32 else ["two_q4_64"] if n <= 64 else ["prepare", "ryuko_panel"])
+    assert kernels == (["four_q4"] if n <= 32 else ["two_q4_64"] if n <= 64 else ["one_q4_128"])
     double, _ = factor("triton", A.double())
     torch.testing.assert_close(double, torch.linalg.cholesky(A.double()), rtol=0, atol=1e-14)
 
 
-@pytest.mark.parametrize("n", [95, 96, 97, 127, 128, 129, 255, 256, 257])
+@pytest.mark.parametrize("n", [95, 96, 97, 127, 128, 129, 160, 161, 255, 256, 257])
 def test_both_sides_of_tile_edges(n):
-    assert_tiers_agree(well_conditioned(1, n))
+    assert assert_tiers_agree(well_conditioned(1, n)) == (["one_q4_128"] if n <= 128 else ["prepare", "ryuko_panel"])
 
 
 @needs_gpu
@@ -76,7 +76,7 @@ def test_portable_update_with_wide_tiles(n):
 
 
 @pytest.mark.parametrize("batch", [1, 2, 3, 4, 5, 7])
-@pytest.mark.parametrize("n", [7, 40, 70])
+@pytest.mark.parametrize("n", [7, 40, 130])
 def test_partly_filled_warps_and_cohorts(batch, n):
     factor("gluon", spd("wishart", batch, n), narrow())
 
@@ -90,7 +90,7 @@ def test_families(route, family):
 
 @needs_gpu
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("batch, n", [(300, 128), (40, 512), (3, 2048), (1, 8192)])
+@pytest.mark.parametrize("batch, n", [(300, 128), (300, 200), (40, 512), (3, 2048), (1, 8192)])
 def test_families_at_full_size(family, batch, n):
     A = spd(family, batch, n)
     factor("gluon", A)

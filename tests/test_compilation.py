@@ -12,7 +12,7 @@ from dispatch.problem import plain_problem
 from dispatch.survey import Sample, distinct_jobs, everyday
 from tests.support import python
 
-GLUON = {"four_q4", "two_q4_64", "prepare", "ryuko_panel", "split_update"}
+GLUON = {"four_q4", "two_q4_64", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
 PORTABLE = {(name, dtype) for name in ("factor_block", "solve_below", "dot_update") for dtype in ("float32", "float64")}
 
 

@@ -49,7 +49,7 @@ def test_an_unknown_triton_gets_the_ordinary_launch(tier, monkeypatch):
     from dispatch import compiler
 
     monkeypatch.setattr(compiler, "LAUNCHER_KNOWN", ())
-    A = spd("wishart", 2, 128)
+    A = spd("wishart", 2, 160)
     with running(tier):
         assert_factor(A, dispatch.cholesky(A))
 
@@ -59,8 +59,8 @@ def test_first_call_from_four_threads():
 from concurrent.futures import ThreadPoolExecutor
 import torch, dispatch
 def work(root):
-    L = dispatch.cholesky(root**2 * torch.eye(128, device="cuda"))
-    return torch.equal(L.cpu(), root * torch.eye(128)), dispatch.last_record().tier
+    L = dispatch.cholesky(root**2 * torch.eye(160, device="cuda"))
+    return torch.equal(L.cpu(), root * torch.eye(160)), dispatch.last_record().tier
 print(set(ThreadPoolExecutor(4).map(work, (1, 2, 4, 8))))
 """
     result = python("-c", code)

@@ -85,7 +85,7 @@ def test_nothing_outside_is_read_or_written(route):
 @pytest.mark.parametrize("tier", ["gluon", "triton", "torch"])
 class TestAwkwardOut:
     def test_transposed_view_of_the_input(self, tier):
-        A = spd("wishart", 1, 68)
+        A = spd("wishart", 1, 132 if tier == "gluon" else 68)
         work = A.clone()
         with running(tier):
             assert_factor(A, dispatch.cholesky(work, out=work.mT))

@@ -30,15 +30,15 @@ def test_explain_gives_the_calls_record_and_writes_nothing(route):
 
 
 def test_record_is_complete_immutable_and_one_line():
-    A = spd("wishart", 1, 68)
+    A = spd("wishart", 1, 132)
     with running("gluon") as records:
         dispatch.cholesky_ex(A)
     (record,) = records
-    assert (record.op, record.shape, record.dtype, record.device) == ("cholesky_ex", (1, 68, 68), A.dtype, A.device)
+    assert (record.op, record.shape, record.dtype, record.device) == ("cholesky_ex", (1, 132, 132), A.dtype, A.device)
     assert (record.precision, record.refusals, record.details) == ("full", (), {})
     assert record.kernels == (("prepare", "gluon"), ("ryuko_panel", "gluon"))
     assert (
-        str(record) == f"cholesky_ex 1x68x68 float32 on {A.device}, full precision: gluon tier [prepare, ryuko_panel]"
+        str(record) == f"cholesky_ex 1x132x132 float32 on {A.device}, full precision: gluon tier [prepare, ryuko_panel]"
     )
     assert {pickle.loads(pickle.dumps(record))} == {record}
     assert record.config["panel_width"] >= 256

@@ -41,7 +41,7 @@ def broken_kernels(monkeypatch, fresh_caches):
     return names
 
 
-def select(device, n=100, dtype=F32, batch=4, tier=None):
+def select(device, n=200, dtype=F32, batch=4, tier=None):
     return plans.select(plain_problem(batch, n, dtype, torch.device("meta"))._replace(tier=tier), device).record
 
 
@@ -107,7 +107,7 @@ def test_compile_failure_falls_back_and_warns_once(broken_kernels):
     broken_kernels.add("ryuko_panel")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        records = [select(nvidia(90), n) for n in (100, 101, 32)]
+        records = [select(nvidia(90), n) for n in (200, 201, 32)]
     assert [record.tier for record in records] == ["triton", "triton", "gluon"]
     assert "ptxas refused ryuko_panel" in records[0].refusals[0].reason
     assert "\n" not in str(records[0])

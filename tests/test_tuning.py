@@ -97,7 +97,7 @@ def test_the_ranges_cover_every_batch_once():
 
 def test_an_inaccurate_configuration_is_rejected(monkeypatch, capsys):
     class Sloppy:
-        def factor(self, A):
+        def run(self, A, out):
             return torch.linalg.cholesky(A).half().float(), None
 
     monkeypatch.setattr(tune, "make_plan", lambda *_: Sloppy())
@@ -108,7 +108,7 @@ def test_an_inaccurate_configuration_is_rejected(monkeypatch, capsys):
 
 @needs_gpu
 def test_tuning_writes_the_table_that_the_library_reads(monkeypatch):
-    monkeypatch.setattr(tune, "ORDERS", {(65, None): 128})
+    monkeypatch.setattr(tune, "ORDERS", {(65, None): 160})
     monkeypatch.setattr(tune, "BATCHES", {(1, None): 3})
     device = capabilities.of_device(DEVICE)
     assert tune.main([]) == 0

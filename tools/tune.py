@@ -33,7 +33,7 @@ BATCHES: dict[Span, int] = {
     (432, None): 729,
 }
 ORDERS: dict[Span, int] = {
-    (65, 191): 112, (192, 383): 272, (384, 767): 544, (768, 1535): 1088,
+    (65, 191): 160, (192, 383): 272, (384, 767): 544, (768, 1535): 1088,
     (1536, 3071): 2176, (3072, 6143): 4352, (6144, 12287): 8704, (12288, None): 17408,
 }  # fmt: skip
 LARGEST_INPUT = 3 << 29  # bytes
@@ -72,9 +72,9 @@ def cost_of(tier: str, problem: Problem, device: Capabilities) -> Callable[[Conf
             plan = make_plan(tier, problem, device, config)
         except CompileFailure as failure:
             return reject(config, str(failure))
-        if not (found := error(hard, plan.factor(hard)[0])) <= bound:
+        if not (found := error(hard, plan.run(hard, None)[0])) <= bound:
             return reject(config, f"E is {found:.1f}, above the promised {bound:.1f}")
-        return microseconds(plan.factor, inputs, 5)
+        return microseconds(lambda A: plan.run(A, None), inputs, 5)
 
     def reject(config: Config, reason: str) -> float:
         print(f"{problem.batch}x{problem.n}: rejected {config}: {reason}", file=sys.stderr)

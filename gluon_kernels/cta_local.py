@@ -1,0 +1,130 @@
+"""`one_q4_128`: a CTA of four warps owns a whole matrix of n <= 128, one row a lane.
+
+For each block column c of 32, from the left,
+
+    A[:,c] := A[:,c] - Σ L[:,k] L[c,k]ᵀ        on tensor cores, from a shadow that stays in shared memory
+    L[:,c] := A[:,c] L[c,c]⁻ᵀ                  in the same pivot loop that factors A[c,c]
+
+    warp 0     L00
+    warp 1     L10  L11            Warp c holds the diagonal tile, and tells the others what they need of it.
+    warp 2     L20  L21  L22       Those above it run the same instructions on entries that are never kept.
+    warp 3     L30  L31  L32  L33
+
+There is no scratch, and nothing waits for another CTA. A block column is read before it is written, so the factor
+may replace the source.
+"""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from gluon_kernels import Launch
+from gluon_kernels.compat import reinterpret
+from gluon_kernels.pivots import NO_FAILURE, STRIP, factor_strip, failing_minor, minus_products
+from gluon_kernels.registers import by_row, column_of, four_rows, side_by_side
+from gluon_kernels.shadow import SWIZZLED, TILE, reciprocal, scale_for, split_into, split_product
+from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, strides_of
+
+HEIGHT = gl.constexpr(128)
+WARPS = gl.constexpr(HEIGHT.value // 32)
+ROWS = gl.constexpr(by_row(HEIGHT.value))
+MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS.value, 1], [16, 8]))
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+
+
+@gluon.jit
+def from_warp(columns: gl.tuple, c: gl.tensor, exchange: gl.shared_memory_descriptor) -> gl.tuple:
+    """Give every lane warp c's part of four columns, each as a row. The compiler adds the barrier."""
+    copied: gl.constexpr = gl.BlockedLayout([1, TILE, STRIP], [32, 1, 1], [WARPS, 1, 1], [2, 1, 0])
+    exchange.store(side_by_side([column[:, None] for column in columns]))
+    part = reinterpret(exchange, gl.float32, [WARPS, TILE, STRIP], UNSWIZZLED).index(c)
+    strip = part.load(gl.SliceLayout(0, copied))[None, :, :]
+    copies, _ = gl.broadcast(strip, gl.full([HEIGHT, TILE, STRIP], 0, gl.float32, copied))
+    return four_rows(copies)
+
+
+@gluon.jit
+def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
+    """Block column c of L. In warp c, lane k also gets pivot k."""
+    # With two buffers, one barrier an exchange is enough: it also ends the reads of the other buffer.
+    corners = gl.allocate_shared_memory(gl.float32, [HEIGHT, STRIP], UNSWIZZLED)
+    multipliers = gl.allocate_shared_memory(gl.float32, [HEIGHT, STRIP], UNSWIZZLED)
+    lane = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS)) % TILE
+    pivots = column_of(block, 0)
+    columns: gl.tuple = ()
+    for first in gl.static_range(0, TILE, STRIP):
+        own = [column_of(block, first + q) for q in (0, 1, 2, 3)]
+        corner = [[column_of(row, first + p) for p in (0, 1, 2, 3)] for row in from_warp(own, c, corners)]
+        parts, strip_pivots = factor_strip(corner, [(column,) for column in own])
+        strip = [column[0] for column in parts]
+        if first + STRIP < TILE:
+            block = minus_products(block, strip, from_warp(strip, c, multipliers))
+        columns += strip
+        for q in gl.static_range(STRIP):
+            pivots = gl.where(lane == first + q, strip_pivots[q], pivots)
+    return side_by_side([column[:, None] for column in columns]), pivots
+
+
+@gluon.jit
+def relayout(block: gl.tensor, layout: gl.constexpr, BY_COLUMN: gl.constexpr) -> gl.tensor:
+    """`convert_layout` in one pass. The compiler's own saves shared memory, at the price of eight barriers."""
+    swizzled: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 8, [0, 1] if BY_COLUMN else [1, 0])
+    return gl.allocate_shared_memory(gl.float32, [HEIGHT, TILE], swizzled, block).load(layout)
+
+
+@gluon.jit
+def locate(strides: Strides, n: gl.tensor, c: gl.tensor, layout: gl.constexpr) -> gl.tuple:
+    """Block column c: offsets, which of them are inside the matrix, and which are in or below the diagonal tile."""
+    rows, columns = indices(HEIGHT, TILE, layout)
+    columns += c * TILE
+    return offsets(strides, gl.program_id(0), rows, columns), inside(strides, rows, columns, n), rows >= c * TILE
+
+
+@gluon.jit
+def load_block_column(SOURCE: gl.tensor, strides: Strides, n: gl.tensor, c: gl.tensor) -> gl.tensor:
+    where, mask, lower = locate(strides, n, c, MMA)
+    return gl.load(SOURCE + where, mask & lower, other=0.0)
+
+
+@gluon.jit(do_not_specialize=["source", "factor", "n"])
+def one_q4_128(
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, n: gl.tensor
+) -> None:
+    rows = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
+    diagonal = gl.load(SOURCE + offsets(source, gl.program_id(0), rows, rows), rows < n, other=1.0)
+    upcoming = load_block_column(SOURCE, source, n, gl.to_tensor(0))
+    unscale = reciprocal(scale_for(diagonal))
+    scales = gl.allocate_shared_memory(gl.float32, [HEIGHT], gl.SwizzledSharedLayout(1, 1, 1, [0]), scale_for(diagonal))
+    scales_by_tile = reinterpret(scales, gl.float32, [WARPS, TILE], scales.layout)
+    shadow = gl.allocate_shared_memory(gl.float16, [2 * (WARPS - 1), HEIGHT, TILE], SWIZZLED)
+    tiles = reinterpret(shadow, gl.float16, [2 * (WARPS - 1) * WARPS, TILE, TILE], SWIZZLED)
+    failure = gl.full([HEIGHT], NO_FAILURE, gl.int32, gl.SliceLayout(1, ROWS))
+
+    for c in range(gl.cdiv(n, TILE)):
+        block = upcoming * scales.load(gl.SliceLayout(1, MMA))[:, None]
+        block *= scales_by_tile.index(c).load(gl.SliceLayout(0, MMA))[None, :]
+        for k in range(c):
+            left = [shadow.index(2 * k + part) for part in (0, 1)]
+            block -= split_product(left, [tiles.index((2 * k + part) * WARPS + c) for part in (0, 1)], MMA)
+        upcoming = load_block_column(SOURCE, source, n, c + 1)  # travels during the pivot loop
+
+        finished, pivots = factor_tall(relayout(block, ROWS, False), c)
+        failure = gl.where(rows // TILE == c, failing_minor(pivots * unscale * unscale, rows, n), failure)
+        if (c + 1) * TILE < n:
+            split_into((shadow.index(2 * c), shadow.index(2 * c + 1)), finished)
+
+        columns = c * TILE + gl.arange(0, TILE, gl.SliceLayout(0, ROWS))
+        finished = gl.where(columns[None, :] <= rows[:, None], finished * unscale[:, None], 0.0)
+        layout: gl.constexpr = coalesced(HEIGHT, TILE, factor.lines_are_columns, factor.vector)
+        where, mask, _ = locate(factor, n, c, layout)
+        gl.store(FACTOR + where, relayout(finished, layout, factor.lines_are_columns), mask)
+
+    first_failure = gl.min(failure, 0)
+    gl.store(INFO + gl.program_id(0), gl.where(first_failure == NO_FAILURE, 0, first_failure))
+
+
+def launch_cta_local(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> Launch:
+    """Factor a batch of n <= 128."""
+    batch, n, _ = source.shape
+    arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
+    return one_q4_128, batch, arguments | dict(n=n, num_warps=WARPS.value, maxnreg=168)
