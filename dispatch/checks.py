@@ -16,7 +16,7 @@ def check_tensor(op: str, name: str, value: object) -> None:
 
 
 def check_problem(problem: Problem) -> None:
-    op, shape, dtype, upper, precision = problem.op, problem.shape, problem.dtype, problem.upper, problem.precision
+    op, shape, dtype = problem.op, problem.shape, problem.dtype
     if len(shape) < 2:
         raise RuntimeError(f"{op}: A must have at least 2 dimensions, but has shape {tuple(shape)}. Pass (..., n, n).")
     if shape[-1] != shape[-2]:
@@ -27,8 +27,11 @@ def check_problem(problem: Problem) -> None:
     if dtype not in DTYPES:
         error = NotImplementedError if dtype.is_floating_point or dtype.is_complex else RuntimeError
         raise error(f"{op}: A must be float32, float64, complex64 or complex128, not {dtype}. Convert it with to().")
-    if not isinstance(upper, bool):
-        raise TypeError(f"{op}: upper must be a bool, not {type(upper).__name__}. Pass True or False.")
+
+
+def check_options(op: str, upper: bool, precision: str) -> None:
+    if upper is not True and upper is not False:
+        raise TypeError(f"{op}: upper must be a bool, not {upper!r}. Pass True or False.")
     if precision not in PRECISIONS:
         raise ValueError(f"{op}: unknown precision {precision!r}. Pass one of {PRECISIONS}.")
 

@@ -10,7 +10,7 @@ from rich.markup import escape
 from rich.progress import track
 from rich.table import Table
 
-from dispatch import capabilities
+from dispatch import capabilities, tuning
 from dispatch.capabilities import Capabilities
 from dispatch.probe import REPORT_VERSION, probe, versions
 from dispatch.survey import compile_jobs, distinct_jobs, everyday
@@ -31,6 +31,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("--require checks the report, which --warm does not make. Run them one after the other.")
     try:
         targets: list[Target] = [(capabilities.of_arch(arch), None) for arch in options.arch] or local_targets()
+        for device, _ in targets:
+            tuning.entries_for(device)
     except ValueError as error:
         parser.error(str(error))
     if options.warm:

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import torch
@@ -48,14 +48,18 @@ class Variant(NamedTuple):
 
 
 def variant_of(launch: Launch) -> Variant:
-    """Specialise as Triton does, on 1 and on multiples of 16, except that `do_not_specialize` reaches into tuples."""
+    """Specialise as Triton does, on 1 and on multiples of 16, but make fewer variants of tuples, which hold strides.
+
+    `do_not_specialize` reaches into a tuple, and its members count as multiples only if all but the 1s are.
+    """
     kernel, _, arguments = launch
     constants: list[tuple[Path, Any]] = []
     aligned: list[Path] = []
 
-    def type_of(value: Any, path: Path, specialise: bool) -> Any:
+    def type_of(value: Any, path: Path, specialise: bool, may_align: bool = True) -> Any:
         if isinstance(value, tuple):
-            types = [type_of(item, (*path, index), specialise) for index, item in enumerate(value)]
+            together = specialise and all(item == 1 or item % ALIGNMENT == 0 for item in value)
+            types = [type_of(item, (*path, index), specialise, together) for index, item in enumerate(value)]
             return getattr(value, "_make", tuple)(types)
         if isinstance(value, torch.Tensor):
             if value.storage_offset() * value.element_size() % ALIGNMENT == 0:
@@ -66,7 +70,7 @@ def variant_of(launch: Launch) -> Variant:
         if isinstance(value, tl.constexpr) or (specialise and value == 1):
             constants.append((path, getattr(value, "value", value)))
             return "constexpr"
-        if specialise and value % ALIGNMENT == 0:
+        if specialise and may_align and value % ALIGNMENT == 0:
             aligned.append(path)
         return "i32" if value < 2**31 else "i64"
 
@@ -102,18 +106,35 @@ _compiled: dict[tuple[Variant, torch.device], Future[CompiledKernel]] = {}
 _lock = threading.Lock()
 
 
+def compile_in_parallel(variants: list[Variant], device: Capabilities) -> list[Future[CompiledKernel]]:
+    """Each future gets a kernel or the compiler's error."""
+    futures: list[Future[CompiledKernel]] = [Future() for _ in variants]
+
+    def work(variant: Variant, future: Future[CompiledKernel]) -> None:
+        try:
+            future.set_result(compile_variant(variant, device))
+        except Exception as error:  # raised again by `result`
+            future.set_exception(error)
+
+    for job in zip(variants, futures, strict=True):
+        if threading.main_thread().is_alive():
+            threading.Thread(target=work, args=job).start()
+        else:  # Python may refuse new threads by now
+            work(*job)
+    if wait(futures, PATIENCE).not_done:
+        logging.getLogger("dispatch").warning(
+            "gluon-cholesky: compiling kernels, which Triton then keeps on disk. "
+            "`python -m dispatch --warm` does this ahead of time."
+        )
+    return futures
+
+
 def load(launches: Sequence[Launch], device: torch.device, capabilities: Capabilities) -> list[CompiledKernel]:
-    """Each launch's kernel, ready to run on a GPU of this machine. New variants compile in parallel, and once."""
+    """Each launch's kernel, ready to run on a GPU of this machine. A variant compiles, or fails to, only once."""
     keys = [(variant_of(launch), device) for launch in launches]
     with _lock:
-        if new := [key for key in dict.fromkeys(keys) if key not in _compiled]:
-            with ThreadPoolExecutor() as threads:
-                _compiled.update({key: threads.submit(compile_variant, key[0], capabilities) for key in new})
-                if wait([_compiled[key] for key in new], PATIENCE).not_done:
-                    logging.getLogger("dispatch").warning(
-                        "gluon-cholesky: compiling kernels, which Triton then keeps on disk. "
-                        "`python -m dispatch --warm` does this ahead of time."
-                    )
+        new = [key for key in dict.fromkeys(keys) if key not in _compiled]
+        _compiled.update(zip(new, compile_in_parallel([variant for variant, _ in new], capabilities), strict=True))
         kernels = [_compiled[key].result() for key in keys]
         with torch.cuda.device(device):
             for kernel in set(kernels):

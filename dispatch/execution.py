@@ -1,6 +1,7 @@
 """Run a checked call on plain tensors: find its plan, give the results a place, and write the record."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -8,6 +9,7 @@ from dispatch import records
 from dispatch.checks import check_info
 from dispatch.plans import Plan, plan_for
 from dispatch.problem import member_stride, placement_of
+from dispatch.records import Record
 
 Options = tuple[str, bool, str, str | None]  # op, upper, precision, tier
 
@@ -31,34 +33,46 @@ def factor_new(A: torch.Tensor, options: Options, check_errors: bool) -> tuple[t
 
 def factor_into(A: torch.Tensor, out: torch.Tensor, options: Options) -> torch.Tensor:
     """Returns `info`."""
-    direct = is_writable(out, A)
-    plan = plan_call(A, out if direct else None, options)
-    if direct:
-        _, info = plan.run(A, out)
+    if out.shape != A.shape:
+        plan_call(A, None, options)  # raises, if it is going to, while `out` is untouched
+        out.resize_(A.shape)
+    if is_writable(out, A):
+        record, run = plan_call(A, out, options)
+        _, info = run(A, out)
         torch.autograd.graph.increment_version(out)  # autograd cannot see a kernel's writes
     else:
-        if out.shape != A.shape:
-            out.resize_(A.shape)
-        info = A.new_empty(A.shape[:-2], dtype=torch.int32)
+        record, info = explain_call(A, out, options), A.new_empty(A.shape[:-2], dtype=torch.int32)
         for source, target, target_info in pieces(A, out, info):
             factor, piece_info = plan_call(source, None, options).run(source, None)
             target.copy_(factor)
             target_info.copy_(piece_info)
-    records.write(plan.record)
+            del factor  # before the next one is made
+    records.write(record)
     return info
 
 
-def pieces(A: torch.Tensor, out: torch.Tensor, info: torch.Tensor) -> Iterable[tuple[torch.Tensor, ...]]:
+def explain_call(A: torch.Tensor, out: torch.Tensor | None, options: Options) -> Record:
+    """Makes every plan that the call needs, so that none can fail after the first launch."""
+    if out is None or out.shape != A.shape:
+        return plan_call(A, None, options).record
+    if is_writable(out, A):
+        return plan_call(A, out, options).record
+    parts = [plan_call(source, None, options).record for source, _ in pieces(A, out)]
+    kernels = tuple(dict.fromkeys(kernel for part in parts for kernel in part.kernels))
+    return replace(parts[0], shape=tuple(A.shape), kernels=kernels)
+
+
+def pieces(A: torch.Tensor, out: torch.Tensor, *others: torch.Tensor) -> Iterable[tuple[torch.Tensor, ...]]:
     """Parts of the batch, so that a temporary factor is small. Tensors that overlap must be done whole."""
-    if info.numel() <= 1 or overlap(A, out):
-        return [(A, out, info)]
-    axis = max(range(info.dim()), key=info.size)
-    return zip(*(tensor.chunk(PIECES, axis) for tensor in (A, out, info)), strict=True)
+    if A.shape[:-2].numel() <= 1 or overlap(A, out):
+        return [(A, out, *others)]
+    axis = max(range(A.dim() - 2), key=A.size)
+    return zip(*(tensor.chunk(PIECES, axis) for tensor in (A, out, *others)), strict=True)
 
 
 def is_writable(out: torch.Tensor, A: torch.Tensor) -> bool:
     """Whether kernels can write straight to `out`. They can replace A, but not a shifted or turned view of it."""
-    if out.shape != A.shape or out.is_neg() or placement_of(out) is None:
+    if out.is_neg() or placement_of(out) is None:
         return False
     return member_stride(out.shape, out.stride()) is not None and not overlap(A, out)
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from dispatch.checks import check_info, check_out, check_tensor
-from dispatch.execution import Options, factor_into, factor_new, is_writable, plan_call
+from dispatch.checks import check_info, check_options, check_out, check_tensor
+from dispatch.execution import Options, explain_call, factor_into, factor_new
 from dispatch.gradients import Cholesky, is_tracked
 from dispatch.records import Record
 from dispatch.tiers import pinned_tier
@@ -63,7 +63,7 @@ def explain(
 ) -> Record:
     """The record that `cholesky` would write. Compiles its kernels, but launches nothing and records nothing."""
     options = _checked("cholesky", A, upper, out, None, tier, precision)
-    return plan_call(A, out if out is not None and is_writable(out, A) else None, options).record
+    return explain_call(A, out, options)
 
 
 def _checked(
@@ -71,6 +71,7 @@ def _checked(
     tier: str | None, precision: str,
 ) -> Options:  # fmt: skip
     check_tensor(op, "A", A)
+    check_options(op, upper, precision)
     if out is not None:
         check_out(op, "out", out, A.shape, A.dtype, A)
         if is_tracked(A) or is_tracked(out):

@@ -12,20 +12,6 @@ LARGEST_WARP_LOCAL = 64
 LARGEST_CTA_LOCAL = 128
 
 
-def update_tile(factor: torch.Tensor, columns: range, sizes: list[int], fewest_tiles: int) -> int:
-    """The largest of `sizes` that still gives enough tiles to fill the GPU."""
-    batch, n, _ = factor.shape
-    area = batch * len(columns) * (n - columns.start - len(columns) // 2)
-    return max(
-        (size for size in sizes if size < 2 * len(columns) and area > (fewest_tiles - 1) * size**2), default=sizes[0]
-    )
-
-
-def has_warpgroup_mma(device: Capabilities) -> bool:
-    """Newer GPUs dropped it, and compiling it for one of them aborts the process."""
-    return device.sm == 90
-
-
 def gluon_launches(
     source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: GluonConfig
 ) -> Iterator[Launch]:
@@ -50,11 +36,11 @@ def gluon_launches(
         return [launch_panel(current, factor, info, scratch, columns, config.cohort, chained)]
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
-        size = update_tile(factor, columns, [64, 128], config.fewest_tiles)
-        if size == 128 and has_warpgroup_mma(device):
+        # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process.
+        if device.sm == 90 and len(finished) >= config.hopper_depth:
             height = 256 if len(finished) >= config.tall_depth else 128
             return launch_hopper_update(current, factor, scratch, finished, columns, height)
-        return launch_split_update(current, factor, scratch, finished, columns, size, chained)
+        return launch_split_update(current, factor, scratch, finished, columns, chained)
 
     yield launch_prepare(source, info, scratch, chained)
     yield from factor_blocked(source, factor, is_panel, panel, update)
@@ -69,19 +55,25 @@ def dot_arithmetic(dtype: torch.dtype, device: Capabilities) -> str:
     return "bf16x6" if device.arch in ("gfx90a", "gfx942", "gfx950") else "ieee"
 
 
+def update_tile(factor: torch.Tensor, columns: range, config: TritonConfig) -> int:
+    """The largest tile that still gives enough programs to fill the GPU."""
+    batch, n, _ = factor.shape
+    area = batch * len(columns) * (n - columns.start - len(columns) // 2)
+    legal = (size for size in (128, 64) if size <= config.largest_tile and size < 2 * len(columns))
+    return next((size for size in legal if area > (config.fewest_tiles - 1) * size**2), 32)
+
+
 def triton_launches(
     source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: TritonConfig
 ) -> Iterator[Launch]:
     from triton_kernels.cholesky.panel import WIDTH, launch_panel
     from triton_kernels.cholesky.update import launch_update
 
-    sizes = [size for size in (32, 64, 128) if size <= config.largest_tile]
-
     def panel(current: torch.Tensor, columns: range) -> list[Launch]:
         return launch_panel(current, factor, info, columns)
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
-        size = update_tile(factor, columns, sizes, config.fewest_tiles)
+        size = update_tile(factor, columns, config)
         return launch_update(current, factor, finished, columns, size, dot_arithmetic(factor.dtype, device))
 
     return factor_blocked(source, factor, lambda columns: len(columns) <= WIDTH.value, panel, update)

@@ -14,7 +14,7 @@ from dispatch.capabilities import Capabilities, one_line
 from dispatch.checks import check_problem
 from dispatch.problem import Problem, stand_in
 from dispatch.records import FrozenMapping, Kernel, Record, Refusal
-from dispatch.routes import ROUTES
+from dispatch.routes import OLDEST_TRITON, ROUTES
 from dispatch.runners import Runner
 from dispatch.tiers import TierUnavailable
 from dispatch.torch_tier import torch_factor
@@ -30,7 +30,7 @@ class CompileFailure(Exception):
     """A route is legal, but one of its kernels did not compile or load."""
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
+@functools.lru_cache(maxsize=1024)
 def plan_for(*fields: Any) -> Plan:
     """Takes a `Problem`'s fields, so that a warm call builds no object and repeats no check."""
     problem = Problem(*fields)
@@ -55,7 +55,9 @@ def select(problem: Problem, device: Capabilities) -> Plan:
         if problem.tier is not None:
             message = f"the {tier} tier cannot run this call: {reason}. {remedy}, or do not pin the tier."
             raise TierUnavailable(message) from cause
-        if cause is not None:
+        if cause is not None or (
+            tier == "triton" and device.backend in ("cuda", "hip") and device.triton < OLDEST_TRITON
+        ):
             warn_once(f"the {tier} tier is passed over for a slower one: {reason}. {remedy}.")
         refusals.append(Refusal(tier, reason))
     raise AssertionError("the torch route has no requirements")
@@ -82,6 +84,8 @@ def make_plan(
     try:
         run = make_runner(launches, operands, problem, device)
     except Exception as error:  # Triton raises many types, from its parser to the C compiler
+        if "out of memory" in str(error):  # will pass, so it must not cost this shape its tier
+            raise torch.OutOfMemoryError(f"cannot load a kernel: {error}. Free some GPU memory.") from error
         raise CompileFailure(f"a kernel failed to compile ({one_line(error)})") from error
     kernels = tuple(dict.fromkeys(Kernel(kernel.__name__, tier) for kernel, _, _ in launches))
     numbers = vars(config) if len(launches) > 1 else {}  # a single launch has nothing to tune

@@ -33,7 +33,7 @@ def probe(device: Capabilities, where: torch.device | None) -> dict[str, Any]:
     unmet = {tier: route.first_unmet(problem, device) for tier, route in ROUTES.items()}
     if device.interpreted and unmet["triton"] is None:
         unmet["triton"] = "Triton's interpreter compiles nothing", "Unset TRITON_INTERPRET"
-    jobs = distinct_jobs((sample for sample in one_of_each(target) if unmet[sample.tier] is None), device)
+    jobs = distinct_jobs((sample for sample in one_of_each(target, device) if unmet[sample.tier] is None), device)
     kernels = [describe_kernel(job, result) for job, result in zip(jobs, compile_jobs(jobs), strict=True)]
 
     if where is not None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 ALIGNMENT = 16  # bytes: the widest memory access of any kernel
+PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 # Strides, and the distance in bytes from an aligned address.
 Placement = tuple[tuple[int, ...], int]
@@ -15,7 +16,7 @@ class Problem(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    source: Placement | None  # None for a tensor subclass that has no memory of its own
+    source: Placement | None  # None if kernels must not use its memory; see `placement_of`
     out: Placement | None  # None for a new, contiguous result
     upper: bool
     precision: str
@@ -36,7 +37,10 @@ class Problem(NamedTuple):
 
 
 def placement_of(tensor: torch.Tensor) -> Placement | None:
+    """None for a subclass that may have no memory of its own, and under a tracer, which would miss a raw launch."""
     if type(tensor) is not torch.Tensor and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    if torch._C._get_tracing_state() or (torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(PROXY)):
         return None
     return tensor.stride(), tensor.data_ptr() % ALIGNMENT
 

@@ -19,7 +19,7 @@ Requirement = Callable[[Problem, Capabilities], Unmet | None]
 
 def has_memory(problem: Problem, device: Capabilities) -> Unmet | None:
     if problem.source is None:
-        return "the tensor is a subclass with its own dispatch", "Pass a plain tensor"
+        return "the tensor is being traced, or is a subclass with its own dispatch", "Pass a plain tensor, eagerly"
     return None
 
 

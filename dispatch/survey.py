@@ -39,28 +39,31 @@ class Job(NamedTuple):
         return self.sample.launches(self.device)[self.position]
 
 
-def one_of_each(where: torch.device) -> Iterator[Sample]:
+def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     """Small problems, with numbers that force each kernel and tile size."""
-    for n in (32, 64, 128):
+    for n in (7, 32, 64, 128):
         yield Sample("gluon", plain_problem(5, n, torch.float32, where), GluonConfig())
-    for fewest_tiles, tall_depth in ((1000, 1000), (1, 1000), (1, 1)):
-        config = GluonConfig(panel_width=256, panel_area=0, fewest_tiles=fewest_tiles, tall_depth=tall_depth)
+    for hopper_depth, tall_depth in ((1000, 1000), (1, 1000), (1, 1)):
+        config = GluonConfig(panel_width=256, panel_area=0, hopper_depth=hopper_depth, tall_depth=tall_depth)
         yield Sample("gluon", plain_problem(2, 512, torch.float32, where), config)
     for dtype in (torch.float32, torch.float64):
-        yield Sample("triton", plain_problem(2, 128, dtype, where), TritonConfig(fewest_tiles=1))
+        yield Sample("triton", plain_problem(5, 3, dtype, where), TritonConfig())
+        tuned = tuning.config_for("triton", plain_problem(1, 16384, dtype, where), device)
+        assert isinstance(tuned, TritonConfig)
+        yield Sample("triton", plain_problem(2, 256, dtype, where), replace(tuned, fewest_tiles=1))
 
 
 def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     """What unpinned calls on contiguous input launch: each size class, aligned and not, lower and upper."""
-    sizes = [*range(1, 66), *(size + extra for size in (96, 128, 512, 2048, 16384) for extra in (0, 1, 2, 4))]
+    sizes = [*range(1, 66), *(size + extra for size in (96, 128, 512, 1024, 2048, 16384) for extra in (0, 1, 2, 4))]
     for dtype in (torch.float32, torch.float64):
-        for n, batch, upper in ((n, batch, upper) for n in sizes for batch in (1, 64) for upper in (False, True)):
+        for n, batch, upper in (
+            (n, batch, upper) for n in sizes for batch in (1, 8, 64, 512) for upper in (False, True)
+        ):
             problem = plain_problem(batch, n, dtype, where, upper)
             tier = next(tier for tier, route in ROUTES.items() if route.first_unmet(problem, device) is None)
             if tier != "torch":
-                config = tuning.config_for(tier, problem, device)
-                yield Sample(tier, problem, config)
-                yield Sample(tier, problem, replace(config, fewest_tiles=2**31))  # the smallest tiles, which are rare
+                yield Sample(tier, problem, tuning.config_for(tier, problem, device))
 
 
 def distinct_jobs(samples: Iterable[Sample], device: Capabilities) -> list[Job]:

@@ -32,9 +32,8 @@ class GluonConfig:
     panel_area: int = knob(1 << 23, 0, (0, 1 << 22, 1 << 23, 1 << 24, 1 << 25, 1 << 26))
     # The matrices that a panel works on together.
     cohort: int = knob(128, 1, (16, 32, 64, 128, 256, 512, 2048))
-    # An update takes tiles of 128 if that makes at least this many, and tiles of 64 otherwise.
-    fewest_tiles: int = knob(64, 1, (16, 64, 256))
-    # On sm_90 an update of at least this depth takes tiles of 256 rows.
+    # On sm_90, the depths from which an update runs on `hopper_update`, and from which that takes tiles of 256 rows.
+    hopper_depth: int = knob(1, 1, (1, 512))
     tall_depth: int = knob(4096, 1, (1024, 2048, 4096, 8192))
 
 

@@ -6,8 +6,8 @@ A CTA owns a tile of 128 columns, cut into slabs of 64 rows, and has three roles
     warpgroup 0         multiplies the upper half of the slabs
     warpgroup 1         multiplies the lower half
 
-A warpgroup must stop after each step to add the product to its total (see `split_product`). The two share no
-barrier, so they drift apart, and one multiplies while the other adds. Each stage has two mbarriers:
+A warpgroup must stop after each step to add the product to its total (see `split_product`). The two never wait
+for each other, so they drift apart, and one multiplies while the other adds. Each stage has two mbarriers:
 `filled` orders the copies before the products, and `drained` orders the products before the next copies.
 """
 

@@ -17,20 +17,21 @@ from gluon_kernels.shadow import SWIZZLED, TILE, load_scaled, request, split_pro
 from gluon_kernels.strided import Strides
 from gluon_kernels.update_tiles import locate_tile, tile_update
 
-STAGES = gl.constexpr(3)  # 96 KiB at the largest tile, which every GPU from sm_80 on has
+SIZE = gl.constexpr(128)
+MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [2, 4], [16, 8]))
+STAGES = gl.constexpr(3)  # 96 KiB, which every GPU from sm_80 on has
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "n", "start", "first", "last"])
 def split_update(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, SHADOW: gl.tensor, SCALES: gl.tensor,
-    n: gl.tensor, start: gl.tensor, first: gl.tensor, last: gl.tensor, SIZE: gl.constexpr, CHAINED: gl.constexpr,
+    n: gl.tensor, start: gl.tensor, first: gl.tensor, last: gl.tensor, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """Subtract tile columns `start` to `first` - 1 from tile columns `first` to `last` - 1."""
     follow_previous_launch(CHAINED)
-    mma: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [2, gl.num_warps() // 2], [16, 8])
     member, i, j = locate_tile(n, first, last, SIZE, SIZE)
     if j <= i:
-        tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), mma)
+        tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
         ring = gl.allocate_shared_memory(gl.float16, [4 * STAGES, SIZE, TILE], SWIZZLED)
         for k in range(start - (STAGES - 1), first):
             async_copy.wait_group(STAGES - 2)
@@ -42,18 +43,12 @@ def split_update(
             async_copy.commit_group()
             if k >= start:
                 l_ik, l_jk = stage_of(ring, k)
-                tile -= split_product(l_ik, l_jk, mma)
+                tile -= split_product(l_ik, l_jk, MMA)
         store_unscaled(FACTOR, factor, SCALES, member, n, i * TILE, j * TILE, tile)
 
 
 def launch_split_update(
-    source: torch.Tensor, factor: torch.Tensor, scratch: Scratch, finished: range, columns: range, size: int,
-    chained: bool,
-) -> Launch:  # fmt: skip
-    """In tiles of `size`, which is 64 or 128."""
-    programs, arguments = tile_update(source, factor, scratch, finished, columns, size, size)
-    return (
-        split_update,
-        programs,
-        arguments | chaining(chained) | dict(SHADOW=scratch.SHADOW, SIZE=size, num_warps=size // 16),
-    )
+    source: torch.Tensor, factor: torch.Tensor, scratch: Scratch, finished: range, columns: range, chained: bool
+) -> Launch:
+    programs, arguments = tile_update(source, factor, scratch, finished, columns, SIZE.value, SIZE.value)
+    return split_update, programs, arguments | chaining(chained) | dict(SHADOW=scratch.SHADOW, num_warps=8)

@@ -308,6 +308,9 @@ def run(kernel, *, grid, warmup, **given):
     """Takes the place of `GluonJITFunction.run`. Programs start in reverse, since a GPU promises no order."""
     function = translate(kernel)
     arguments = [given[each.name] if each.is_constexpr else argument(given[each.name]) for each in kernel.params]
+    for name in {"source", "factor"} & given.keys():
+        if given[name].vector.value > 1 and given[name.upper()].data_ptr() % 16:
+            raise IndexError("vector access at an unaligned address")
     program.count, program.warps = grid[0], given["num_warps"]
     with np.errstate(all="ignore"):
         for index in reversed(range(program.count)):

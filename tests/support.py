@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dispatch
-from dispatch import capabilities, launches, plans, runners, tuning
+from dispatch import capabilities, plans, runners, tuning
 from dispatch.capabilities import Capabilities
 from dispatch.tuning import GluonConfig, TritonConfig
 from tools import matrices
@@ -36,7 +36,7 @@ def spd(family, batch, n, dtype=torch.float32, seed=0):
 
 
 @contextmanager
-def running(tier, config=None, warpgroup_mma=True):
+def running(tier, config=None):
     """Pin a tier, and optionally its numbers. With no GPU, Gluon runs on the stand-in as if on an H100."""
     if tier == "gluon" and SM < 80:
         pytest.skip("the Gluon tier needs an NVIDIA GPU of sm_80 or newer")
@@ -50,8 +50,6 @@ def running(tier, config=None, warpgroup_mma=True):
             stack.enter_context(mock.patch.object(gluon_on_cpu.GluonJITFunction, "run", gluon_on_cpu.run))
         if config is not None:
             stack.enter_context(mock.patch.object(tuning, "config_for", lambda *_: config))
-        if not warpgroup_mma:
-            stack.enter_context(mock.patch.object(launches, "has_warpgroup_mma", lambda device: False))
         clear_caches()
         stack.callback(clear_caches)
         records = stack.enter_context(dispatch.recording())
@@ -91,7 +89,7 @@ class Route:
     def running(self):
         if self.kernel == "hopper_update" and SM != 90:
             pytest.skip("hopper_update is for sm_90")
-        with running(self.tier, self.config, self.kernel != "split_update") as records:
+        with running(self.tier, self.config) as records:
             yield records
         assert all((self.kernel, self.tier) in record.kernels for record in records)
 
@@ -113,10 +111,9 @@ KERNEL_ROUTES = [
     Route("gluon", "two_q4_64", 60),
     Route("gluon", "one_q4_128", 100),
     Route("gluon", "ryuko_panel", 132),
-    Route("gluon", "split_update", 260, config=narrow(fewest_tiles=1000), label="64"),
-    Route("gluon", "split_update", 260, config=narrow(fewest_tiles=1), label="128"),
-    Route("gluon", "hopper_update", 260, config=narrow(fewest_tiles=1), label="128"),
-    Route("gluon", "hopper_update", 260, config=narrow(fewest_tiles=1, tall_depth=1), label="256"),
+    Route("gluon", "split_update", 260, config=narrow(hopper_depth=1000)),
+    Route("gluon", "hopper_update", 260, config=narrow(), label="128"),
+    Route("gluon", "hopper_update", 260, config=narrow(tall_depth=1), label="256"),
     Route("triton", "factor_block", 12),
     Route("triton", "factor_block", 12, torch.float64),
     Route("triton", "dot_update", 68, config=TritonConfig()),

@@ -63,10 +63,9 @@ def test_both_sides_of_wide_panel_edges(n):
 
 
 @pytest.mark.parametrize("n", [256, 257, 383, 384, 385, 511, 512, 513, 545, 800])
-@pytest.mark.parametrize("tile", [64, 128, 256])
-def test_gluon_updates_at_tile_edges(n, tile):
-    config = narrow(fewest_tiles=1000 if tile == 64 else 1, tall_depth=1 if tile == 256 else 1000)
-    _, kernels = factor("gluon", spd("rbf", 1, n), config)
+@pytest.mark.parametrize("numbers", [{"hopper_depth": 1000}, {}, {"tall_depth": 1}], ids=str)
+def test_gluon_updates_at_tile_edges(n, numbers):
+    _, kernels = factor("gluon", spd("rbf", 1, n), narrow(**numbers))
     assert any(name.endswith("_update") for name in kernels) == (n > 256)
 
 

@@ -26,6 +26,7 @@ def eye(*batch, dtype=torch.float32):
         (lambda: eye().to_sparse(), {}, NotImplementedError, "must be dense"),
         (eye, {"upper": 0}, TypeError, "upper must be a bool"),
         (eye, {"tier": "cuda"}, ValueError, "unknown tier 'cuda'.*gluon"),
+        (eye, {"precision": ["full"]}, ValueError, "unknown precision"),
         (eye, {"precision": "half"}, ValueError, "unknown precision 'half'.*full"),
     ],
 )

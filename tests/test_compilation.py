@@ -36,8 +36,8 @@ def test_other_layouts_compile():
 import torch
 from dispatch import capabilities, survey
 device, samples = capabilities.of_arch("sm_90"), []
-for sample in survey.one_of_each(torch.device("meta")):
-    n = sample.problem.n - 9
+for sample in survey.one_of_each(torch.device("meta"), device):
+    n = sample.problem.n - 5
     source = ((2 * n * n, 2 * n, 2), 4)
     if sample.tier == "gluon":
         samples.append(sample._replace(problem=sample.problem._replace(upper=True)))
@@ -55,17 +55,27 @@ def variants_of(samples):
     return {variant_of(job.launch()) for job in distinct_jobs(samples, H100)}
 
 
-def gluon_samples(shapes):
-    problems = (plain_problem(*shape, torch.float32, META) for shape in shapes)
-    return (Sample("gluon", problem, tuning.config_for("gluon", problem, H100)) for problem in problems)
+def samples_for(shapes, tier="gluon", dtype=torch.float32, upper=False):
+    problems = (plain_problem(*shape, dtype, META, upper) for shape in shapes)
+    return (Sample(tier, problem, tuning.config_for(tier, problem, H100)) for problem in problems)
 
 
-@pytest.mark.parametrize("batch", [1, 10, 100, 512])
-def test_a_growing_order_compiles_at_most_twenty_kernels(batch):
-    assert len(variants_of(gluon_samples((batch, n) for n in range(1, 1101)))) <= 20
+@pytest.mark.parametrize("batch", [1, 3, 10, 24, 100, 200, 512])
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_growing_order_compiles_at_most_twenty_kernels(batch, upper):
+    assert len(variants_of(samples_for(((batch, n) for n in range(1, 1101)), upper=upper))) <= 20
+
+
+def test_the_portable_tier_does_too():
+    code = """
+from tests.test_compilation import samples_for, torch, variants_of
+shapes = [(512, n) for n in (*range(1, 130), *range(1050, 1101))]
+print(max(len(variants_of(samples_for(shapes, "triton", dtype))) for dtype in (torch.float32, torch.float64)))
+"""
+    assert int(python("-c", code).stdout) <= 20
 
 
 def test_warming_covers_contiguous_float32_input():
     warmed = variants_of(sample for sample in everyday(META, H100) if sample.tier == "gluon")
     shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
-    assert variants_of(gluon_samples(shapes)) <= warmed
+    assert variants_of(samples_for(shapes)) <= warmed

@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import dispatch
+from dispatch.tuning import GluonConfig
 from tests.support import ROUTES, each, running, spd
 
 
@@ -94,3 +96,23 @@ def test_subclass_with_its_own_dispatch():
     L, _ = dispatch.cholesky_ex(TwoTensor(A, 4 * A))
     assert dispatch.last_record().tier == "torch"
     torch.testing.assert_close(L.b, 2 * L.a)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", [lambda function, A: make_fx(function)(A), torch.jit.trace])
+def test_a_tracer_never_misses_the_factorization(trace):
+    A = spd("wishart", 2, 5)
+    traced = trace(lambda A: dispatch.cholesky_ex(A).L, A)
+    torch.testing.assert_close(traced(4 * A), 2 * torch.linalg.cholesky(A))
+    with pytest.raises(dispatch.TierUnavailable, match="being traced"), running("triton"):
+        trace(lambda A: dispatch.cholesky_ex(A).L, A)
+
+
+def test_a_call_in_pieces_records_the_kernels_of_the_pieces():
+    A = spd("wishart", 4, 260).view(2, 2, 260, 260)
+    out = A.new_empty(2, 3, 260, 260)[:, :2]
+    with running("gluon", GluonConfig(panel_width=256, panel_area=2 * 260 * 260)) as records:
+        assert len(dispatch.explain(A).kernels) == 3
+        dispatch.cholesky(A, out=out)
+        assert records == [dispatch.explain(A, out=out)]
+    assert (records[0].shape, [kernel.name for kernel in records[0].kernels]) == (A.shape, ["prepare", "ryuko_panel"])

@@ -2,12 +2,13 @@
 
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import dispatch
-from dispatch import capabilities, plans, runners
+from dispatch import execution, plans, runners
 from dispatch.capabilities import Capabilities
 from dispatch.launches import dot_arithmetic
 from dispatch.problem import Problem, plain_problem
@@ -65,6 +66,7 @@ def select(device, n=200, dtype=F32, batch=4, tier=None):
         (NO_TRITON, F32, "torch", ["cannot be imported", "cannot be imported"]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:gluon-cholesky")
 def test_first_tier_that_can_run(device, dtype, tier, reasons):
     record = select(device, dtype=dtype)
     assert record.tier == tier
@@ -121,20 +123,34 @@ def test_compile_failure_of_a_pinned_tier_keeps_its_cause(broken_kernels):
     assert "at 3:4" in str(raised.value.__cause__)
 
 
-def test_every_field_of_the_key_changes_the_plan(monkeypatch):
-    monkeypatch.setattr(capabilities, "of_device", lambda device: nvidia(90))
-    monkeypatch.setattr(plans, "check_problem", lambda problem: None)  # there is only one valid precision
-    base = plain_problem(2, 8, F32, torch.device("meta"))
+def test_missing_triton_on_a_gpu_is_warned_about():
+    with pytest.warns(RuntimeWarning, match="Install Triton"):
+        assert select(NO_TRITON).tier == "torch"
+
+
+def test_running_out_of_memory_is_no_compile_failure(monkeypatch):
+    monkeypatch.setattr(runners, "native_runner", mock.Mock(side_effect=RuntimeError("Triton [CUDA]: out of memory")))
+    with pytest.raises(torch.OutOfMemoryError):
+        select(nvidia(90))
+
+
+def test_every_field_of_a_call_changes_its_key(monkeypatch):
+    monkeypatch.setattr(execution, "plan_for", Problem)
+    plain, unaligned = torch.zeros(2, 8, 8), torch.zeros(129)[1:].view(2, 8, 8)
+
+    def key(A=plain, out=plain, op="cholesky", upper=False, precision="full", tier=None):
+        return execution.plan_call(A, out, (op, upper, precision, tier))
+
     changes = [
-        ("op", "cholesky_ex"), ("shape", torch.Size((3, 8, 8))), ("dtype", F64), ("device", torch.device("cpu")),
-        ("source", ((64, 1, 8), 0)), ("source", ((64, 8, 1), 4)), ("out", ((64, 8, 1), 0)), ("out", ((64, 1, 8), 0)),
-        ("out", ((64, 8, 1), 4)), ("upper", True), ("precision", "other"), ("tier", "gluon"),
+        ("op", key(op="cholesky_ex")), ("shape", key(plain[:1])), ("dtype", key(plain.double())),
+        ("device", key(plain.to("meta"))), ("source", key(plain.mT)), ("source", key(unaligned)),
+        ("out", key(out=None)), ("out", key(out=plain.mT)), ("out", key(out=unaligned)),
+        ("upper", key(upper=True)), ("precision", key(precision="other")), ("tier", key(tier="gluon")),
     ]  # fmt: skip
     assert {name for name, _ in changes} == set(Problem._fields)
-    problems = [base, *(base._replace(**{name: value}) for name, value in changes)]
-    made = [plans.plan_for(*problem) for problem in problems]
-    assert len(set(map(id, made))) == len(problems)
-    assert all(plans.plan_for(*problem) is plan for problem, plan in zip(problems, made, strict=True))
+    assert key(plain.clone()) == key()
+    for name, changed in changes:
+        assert [field for field in Problem._fields if getattr(changed, field) != getattr(key(), field)] == [name]
 
 
 def test_import_loads_neither_triton_nor_cuda():

@@ -28,7 +28,7 @@ def test_probe_of_this_machine():
 
 def test_probe_reports_a_kernel_that_does_not_fit(monkeypatch, capsys):
     device = Capabilities("cuda", "sm_120", triton=(3, 6))
-    jobs = distinct_jobs([next(one_of_each(torch.device("meta")))], device)
+    jobs = distinct_jobs([next(one_of_each(torch.device("meta"), device))], device)
     monkeypatch.setattr(command_line.capabilities, "of_arch", lambda arch: device)
     monkeypatch.setattr(probe, "distinct_jobs", lambda *_: jobs)
     monkeypatch.setattr(probe, "compile_jobs", lambda _: [{"registers": 211, "shared_bytes": 100 << 10}])
@@ -41,10 +41,18 @@ def test_probe_reports_a_kernel_that_does_not_fit(monkeypatch, capsys):
 def test_warming_reports_failures(monkeypatch, capsys):
     device = Capabilities("cuda", "sm_100", triton=(3, 6))
     monkeypatch.setattr(command_line.capabilities, "of_arch", lambda arch: device)
-    monkeypatch.setattr(command_line, "everyday", lambda where, _: list(one_of_each(where))[:2])
+    monkeypatch.setattr(command_line, "everyday", lambda *place: list(one_of_each(*place))[1:3])
     monkeypatch.setattr(command_line, "compile_jobs", lambda _: [{}, {"error": "no ptxas"}])
     assert command_line.main(["--arch", "sm_100", "--warm"]) == 1
     assert capsys.readouterr().out == "two_q4_64 failed for sm_100: no ptxas\n1 of 2 kernels are in Triton's cache.\n"
+
+
+def test_probe_refuses_a_malformed_table(own_tables, fresh_caches, capsys):
+    own_tables.mkdir()
+    (own_tables / "sm-100.json").write_text('{"version": 1, "entries": [3]}')
+    with pytest.raises(SystemExit, match="2"):
+        command_line.main(["--arch", "sm_100"])
+    assert "sm-100.json is malformed at entry 0" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

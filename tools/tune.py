@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -123,10 +124,15 @@ def main(arguments: list[str] | None = None) -> int:
     if not kinds or device.interpreted:
         parser.error("no GPU tier can run here, so there is nothing to time. tools/probe.py says why.")
 
+    path = options.output or tuning.own_table(device)
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    if path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        parser.error(f"cannot write the file {path}. Name another with --output, or set GLUON_CHOLESKY_TABLES.")
+
     # Making and checking an input takes about twelve times its size.
     largest_input = min(LARGEST_INPUT, torch.cuda.mem_get_info()[0] // 16)
     entries = [entry for tier, dtype in kinds for entry in tune(tier, dtype, where, device, largest_input)]
-    path, software = options.output or tuning.own_table(device), versions()
+    software = versions()
     origin = {
         "gpu": device.name,
         "arch": device.arch,

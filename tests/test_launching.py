@@ -1,0 +1,92 @@
+"""The direct launch path, with the compiler and the driver replaced, so that it is checked without a GPU too."""
+
+import contextlib
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from dispatch import compiler, plans, runners
+from dispatch.blocked import is_descriptor
+from dispatch.capabilities import Capabilities
+from dispatch.problem import plain_problem
+from tests.support import narrow, python
+
+H100 = Capabilities("cuda", "sm_90", triton=(3, 6))
+PROBLEM = plain_problem(2, 300, torch.float32, torch.device("cpu", 0))
+STREAM = 77
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """Collects what would reach Triton's launcher, and what was allocated."""
+    seen = SimpleNamespace(launches=[], tensors=[])
+
+    def allocate(shape, dtype):
+        seen.tensors.append(torch.empty(shape, dtype=dtype))
+        return seen.tensors[-1]
+
+    def compile_variant(variant, device):
+        return mock.MagicMock(function=variant.kernel, run=lambda *arguments: seen.launches.append(arguments))
+
+    monkeypatch.setattr(compiler, "_compiled", {})
+    monkeypatch.setattr(compiler, "compile_variant", compile_variant)
+    monkeypatch.setattr(runners, "allocator", lambda shape, dtype: lambda: allocate(shape, dtype))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM, raising=False)
+    return seen
+
+
+def test_each_call_launches_with_its_own_addresses(driver):
+    launches, operands = plans.list_launches("gluon", PROBLEM, H100, narrow())
+    run = runners.native_runner(launches, operands, PROBLEM, H100)
+    for A in torch.empty(2, *PROBLEM.shape):
+        driver.launches.clear()
+        results = run(A, None)
+        addresses = {id(meta): real.data_ptr() for meta, real in zip(operands, (A, *results), strict=True)}
+        for (kernel, programs, planned), passed in zip(launches, driver.launches, strict=True):
+            assert passed[:5] == (programs, 1, 1, STREAM, kernel)
+            for name, value in zip(kernel.arg_names, passed[9:], strict=True):
+                if is_descriptor(value):
+                    assert value.base.data_ptr() == addresses[id(planned[name].base)]
+                elif isinstance(planned[name], torch.Tensor):
+                    assert addresses.setdefault(id(planned[name]), value) == value
+                else:
+                    assert value is planned[name]
+
+        end, scratch = driver.tensors[-1].data_ptr(), driver.tensors[-1]
+        for meta in runners.scratch_of(launches, operands):
+            assert addresses[id(meta)] >= end
+            assert addresses[id(meta)] % 16 == 0
+            end = addresses[id(meta)] + meta.nbytes
+        assert end <= scratch.data_ptr() + scratch.nbytes
+
+
+def test_slow_compiling_gives_one_line_once(driver, monkeypatch, caplog):
+    told = threading.Event()
+    monkeypatch.setattr(compiler, "PATIENCE", 0)
+    monkeypatch.setattr(compiler, "compile_variant", lambda *_: told.wait(60) and mock.MagicMock())
+    monkeypatch.setattr(caplog.handler, "filter", lambda record: told.set() or True)
+    launches, _ = plans.list_launches("gluon", PROBLEM, H100, narrow())
+    for _ in range(2):
+        compiler.load(launches, PROBLEM.device, H100)
+    (notice,) = caplog.messages
+    assert "--warm" in notice
+    assert "\n" not in notice
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    code = """
+import threading
+from dispatch import compiler
+compiler.compile_variant = lambda variant, device: variant
+def work():
+    threading.main_thread().join()
+    print([future.result() for future in compiler.compile_in_parallel([1, 2], None)])
+threading.Thread(target=work).start()
+"""
+    result = python("-c", code)
+    assert result.stdout == "[1, 2]\n", result.stderr
