@@ -33,7 +33,7 @@ def gluon_launches(
         return len(columns) <= config.panel_width or batch * len(columns) * (n - columns.start) <= config.panel_area
 
     def panel(current: torch.Tensor, columns: range) -> list[Launch]:
-        return [launch_panel(current, factor, info, scratch, columns, config.cohort, chained)]
+        return [launch_panel(current, factor, info, scratch, columns, max(1, config.cohort_rows // n), chained)]
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
         # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process.

@@ -30,8 +30,8 @@ class GluonConfig:
     # Columns make one panel if there are at most `panel_width`, or if batch x rows x columns is at most `panel_area`.
     panel_width: int = knob(512, 256, (256, 512, 1024, 2048))
     panel_area: int = knob(1 << 23, 0, (0, 1 << 22, 1 << 23, 1 << 24, 1 << 25, 1 << 26))
-    # The matrices that a panel works on together.
-    cohort: int = knob(128, 1, (16, 32, 64, 128, 256, 512, 2048))
+    # A panel works on as many matrices together as have this many rows between them.
+    cohort_rows: int = knob(1 << 15, 1, (1 << 14, 1 << 15, 1 << 16, 1 << 17, 1 << 19))
     # On sm_90, the depths from which an update runs on `hopper_update`, and from which that takes tiles of 256 rows.
     hopper_depth: int = knob(1, 1, (1, 512))
     tall_depth: int = knob(4096, 1, (1024, 2048, 4096, 8192))

@@ -103,7 +103,7 @@ class Route:
 
 def narrow(**numbers):
     """Panels as narrow as they may be, so that a small matrix needs updates."""
-    return GluonConfig(panel_width=256, panel_area=0, cohort=2, **numbers)
+    return GluonConfig(panel_width=256, panel_area=0, cohort_rows=520, **numbers)
 
 
 KERNEL_ROUTES = [

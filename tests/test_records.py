@@ -47,7 +47,7 @@ def test_record_is_complete_immutable_and_one_line():
     with pytest.raises(dataclasses.FrozenInstanceError):
         record.tier = "torch"
     with pytest.raises(TypeError):
-        record.config["cohort"] = 1
+        record.config["cohort_rows"] = 1
 
 
 def test_last_record_is_per_thread_and_recording_is_not():

@@ -15,7 +15,7 @@ from tools import tune
 
 pytestmark = pytest.mark.usefixtures("fresh_caches")
 B200 = Capabilities("cuda", "sm_100", "NVIDIA B200")
-GOOD = {"tier": "gluon", "dtype": "float32", "batch": [2, 8], "n": [100, None], "config": {"cohort": 7}}
+GOOD = {"tier": "gluon", "dtype": "float32", "batch": [2, 8], "n": [100, None], "config": {"cohort_rows": 7}}
 
 
 def config_for(device, batch, n, tier="gluon", dtype=torch.float32):
@@ -31,7 +31,7 @@ def store(folder, content):
 
 def test_an_owners_table_is_used_within_its_ranges(own_tables):
     store(own_tables, {"version": 1, "entries": [GOOD]})
-    assert config_for(B200, 2, 100) == config_for(B200, 8, 10**5) == GluonConfig(cohort=7)
+    assert config_for(B200, 2, 100) == config_for(B200, 8, 10**5) == GluonConfig(cohort_rows=7)
     assert config_for(B200, 1, 100) == config_for(B200, 9, 100) == config_for(B200, 2, 99) == GluonConfig()
     assert config_for(B200, 2, 100, dtype=torch.float64) == GluonConfig()
     assert config_for(B200, 2, 100, "triton") == TritonConfig()
@@ -41,7 +41,7 @@ def test_an_owners_table_is_used_within_its_ranges(own_tables):
 def test_a_written_table_replaces_the_shipped_one():
     h100 = Capabilities("cuda", "sm_90", "NVIDIA H100 80GB HBM3")
     assert tuning.read_table(tuning.table_for(h100))
-    entries = [Entry("gluon", "float32", (1, None), (65, None), GluonConfig(cohort=3))]
+    entries = [Entry("gluon", "float32", (1, None), (65, None), GluonConfig(cohort_rows=3))]
     tuning.write_table(tuning.own_table(h100), {"gpu": h100.name}, entries)
     assert list(tuning.entries_for(h100)) == entries
 
@@ -58,7 +58,7 @@ def test_a_written_table_replaces_the_shipped_one():
         ({"config": 3}, "config must be"),
         ({"config": {"cohorts": 1}}, "'cohorts' is not one of"),
         ({"config": {"panel_width": 128}}, "at least 256"),
-        ({"config": {"cohort": 1.5}}, "must be an integer"),
+        ({"config": {"cohort_rows": 1.5}}, "must be an integer"),
         ({"note": ""}, "exactly the keys"),
     ],
 )
@@ -80,11 +80,11 @@ def test_a_malformed_file_is_named(own_tables, content, text):
 
 def test_the_search_takes_real_gains_only():
     def cost(config):
-        if config.cohort == 16:
+        if config.cohort_rows == 1 << 14:
             return float("inf")
-        return 100 - 10 * (config.cohort == 64) - 1 * (config.panel_width == 1024)
+        return 100 - 10 * (config.cohort_rows == 1 << 16) - 1 * (config.panel_width == 1024)
 
-    assert tune.descend(GluonConfig(), cost) == GluonConfig(cohort=64)
+    assert tune.descend(GluonConfig(), cost) == GluonConfig(cohort_rows=1 << 16)
 
 
 def test_the_ranges_cover_every_batch_once():

@@ -112,12 +112,13 @@ def tune(
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, help="write here, and not where the library looks for this GPU's table")
+    parser.add_argument("--tier", choices=CONFIGS, help="tune this tier alone, and leave the other at its defaults")
     options = parser.parse_args(arguments)
     where = default_device()
     device = capabilities.of_device(where)
     kinds = [
         (tier, dtype)
-        for tier in CONFIGS
+        for tier in ([options.tier] if options.tier else CONFIGS)
         for dtype in (torch.float32, torch.float64)
         if ROUTES[tier].first_unmet(plain_problem(1, 1, dtype, where), device) is None
     ]
