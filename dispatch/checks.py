@@ -36,14 +36,20 @@ def check_options(op: str, upper: bool, precision: str) -> None:
         raise ValueError(f"{op}: unknown precision {precision!r}. Pass one of {PRECISIONS}.")
 
 
-def check_out(op: str, name: str, out: torch.Tensor, shape: torch.Size, dtype: torch.dtype, A: torch.Tensor) -> None:
+def check_out(
+    op: str, name: str, out: torch.Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> None:
     """An `out` with no elements may have any shape: it will be resized, as in torch."""
     check_tensor(op, name, out)
-    if out.dtype != dtype or out.device != A.device or (out.shape != shape and out.numel() > 0):
+    if out.dtype != dtype or out.device != device or (out.shape != shape and out.numel() > 0):
         raise RuntimeError(
-            f"{op}: {name} must be {dtype} of shape {tuple(shape)} on {A.device}, but is {out.dtype} of shape "
+            f"{op}: {name} must be {dtype} of shape {tuple(shape)} on {device}, but is {out.dtype} of shape "
             f"{tuple(out.shape)} on {out.device}. Pass such a tensor, or leave out `out`."
         )
+    check_writable(op, name, out)
+
+
+def check_writable(op: str, name: str, out: torch.Tensor) -> None:
     if not out.is_contiguous() and _may_overlap_itself(out):
         raise RuntimeError(f"{op}: elements of {name} may share memory (strides {out.stride()}). Pass a clone of it.")
     if out.is_inference() and not torch.is_inference_mode_enabled():

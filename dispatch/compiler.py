@@ -32,6 +32,7 @@ POINTER_TYPES = {
     torch.uint32: "*u32",
 }
 LAUNCHER_KNOWN = ((3, 6), (3, 7), (3, 8), (3, 9))  # releases whose `CompiledKernel.run` takes what `starter` passes
+STREAM = object()  # stands for the current stream among a launch's arguments
 PATIENCE = 2.0  # seconds of compiling after which the user is told why the call is slow
 
 Path = tuple[int, ...]  # a parameter's position, then positions inside tuples
@@ -142,13 +143,17 @@ def load(launches: Sequence[Launch], device: torch.device, capabilities: Capabil
     return kernels
 
 
-def starter(compiled: CompiledKernel, programs: int, capabilities: Capabilities) -> Any:
-    """A function of a stream and the kernel's arguments, with addresses for tensors, that starts the kernel."""
+def starter(compiled: CompiledKernel, programs: int, capabilities: Capabilities) -> tuple[Any, tuple[Any, ...]]:
+    """A function that starts the kernel, and what it takes before the kernel's arguments. Tensors are addresses."""
     if capabilities.triton not in LAUNCHER_KNOWN:
         ordinary = compiled[programs, 1, 1]
-        return lambda stream, arguments: ordinary(*arguments, stream=stream)
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    return lambda stream, arguments: run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+        return lambda stream, *arguments: ordinary(*arguments, stream=stream), (STREAM,)
+    run, where = compiled.run, (programs, 1, 1, STREAM, compiled.function)
+    no_hooks = (compiled.packed_metadata, None, None, None)
+    if capabilities.triton == (3, 6) and capabilities.sm and not (run.global_scratch_size or run.profile_scratch_size):
+        # All that `run` adds to its C function is scratch, and finding that none is needed takes a tenth of a call.
+        return run.launch, (*where, run.launch_cooperative_grid, run.launch_pdl, None, None, *no_hooks)
+    return run, (*where, *no_hooks)
 
 
 class Resources(NamedTuple):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from dispatch.checks import check_info, check_options, check_out, check_tensor
+from dispatch.checks import check_info, check_options, check_out, check_tensor, check_writable
 from dispatch.execution import Options, explain_call, factor_into, factor_new
 from dispatch.gradients import Cholesky, is_tracked
 from dispatch.records import Record
@@ -48,7 +48,7 @@ def cholesky_ex(
     """
     if out is None:
         return CholeskyResult._make(_factor("cholesky_ex", A, upper, check_errors, None, None, tier, precision))
-    if not isinstance(out, tuple | list) or len(out) != 2 or any(part is None for part in out):
+    if not isinstance(out, (tuple, list)) or len(out) != 2 or out[0] is None or out[1] is None:
         raise TypeError(f"cholesky_ex: out must be two tensors, not this {type(out).__name__}. Pass out=(L, info).")
     return CholeskyResult._make(_factor("cholesky_ex", A, upper, check_errors, out[0], out[1], tier, precision))
 
@@ -73,11 +73,14 @@ def _checked(
     check_tensor(op, "A", A)
     check_options(op, upper, precision)
     if out is not None:
-        check_out(op, "out", out, A.shape, A.dtype, A)
-        if is_tracked(A) or is_tracked(out):
+        if out is A:
+            check_writable(op, "out", out)
+        else:
+            check_out(op, "out", out, A.shape, A.dtype, A.device)
+        if is_tracked(A) or (out is not A and is_tracked(out)):
             raise RuntimeError(f"{op}: out= does not support automatic differentiation or vmap. Leave out `out`.")
     if out_info is not None:
-        check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A)
+        check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A.device)
     return op, upper, precision, pinned_tier(tier)
 
 
@@ -92,9 +95,7 @@ def _factor(
         A = A.resolve_neg()
     if out is None:
         return Cholesky.apply(A, options, check_errors) if is_tracked(A) else factor_new(A, options, check_errors)
-    info = factor_into(A, out, options)
-    if out_info is not None:
-        info = out_info.resize_(info.shape).copy_(info) if out_info.shape != info.shape else out_info.copy_(info)
+    info = factor_into(A, out, out_info, options)
     if check_errors:
         check_info(op, info)
     return out, info

@@ -15,7 +15,7 @@ from dispatch.checks import check_problem
 from dispatch.problem import Problem, stand_in
 from dispatch.records import FrozenMapping, Kernel, Record, Refusal
 from dispatch.routes import OLDEST_TRITON, ROUTES
-from dispatch.runners import Runner
+from dispatch.runners import Place, Results, Runner
 from dispatch.tiers import TierUnavailable
 from dispatch.torch_tier import torch_factor
 from dispatch.tuning import Config
@@ -91,19 +91,19 @@ def make_plan(
     numbers = vars(config) if len(launches) > 1 else {}  # a single launch has nothing to tune
     record = replace(record, kernels=kernels, config=FrozenMapping(**numbers))
 
-    def copy_and_run(A: torch.Tensor, out: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    def copy_and_run(A: torch.Tensor, out: Place, out_info: Place) -> Results:
         copy = (A.new_empty(A.shape) if out is None else out).copy_(A)
-        return run(copy, copy)
+        return run(copy, copy, out_info)
 
     return Plan(record, copy_and_run if problem.source_needs_copy else run)
 
 
-def plan_around(record: Record, factor: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]) -> Plan:
-    """From a function that always makes a new factor."""
+def plan_around(record: Record, factor: Callable[[torch.Tensor], Results]) -> Plan:
+    """From a function that always makes new results."""
 
-    def run(A: torch.Tensor, out: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    def run(A: torch.Tensor, out: Place, out_info: Place) -> Results:
         result, info = factor(A)
-        return result if out is None else out.copy_(result), info
+        return result if out is None else out.copy_(result), info if out_info is None else out_info.copy_(info)
 
     return Plan(record, run)
 

@@ -74,7 +74,7 @@ def fault_in(sample: Sample, device: Capabilities) -> str | None:
     orders = torch.arange(1, problem.n + 1, dtype=problem.dtype, device=problem.device)
     A = torch.minimum(orders[:, None], orders).expand(problem.shape).contiguous()
     try:
-        factor, info = make_plan(sample.tier, problem, device, sample.config).run(A, None)
+        factor, info = make_plan(sample.tier, problem, device, sample.config).run(A, None, None)
         right = torch.equal(factor, torch.ones_like(A).tril()) and not info.any()
     except Exception as error:  # reported as the kernel's result
         return one_line(error)

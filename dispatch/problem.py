@@ -1,5 +1,6 @@
 """Everything about a call that can change its launches. A `Problem` is the exact key of the plan cache."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -40,11 +41,12 @@ def placement_of(tensor: torch.Tensor) -> Placement | None:
     """None for a subclass that may have no memory of its own, and under a tracer, which would miss a raw launch."""
     if type(tensor) is not torch.Tensor and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
-    if torch._C._get_tracing_state() or (torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(PROXY)):
+    if torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(PROXY)):
         return None
     return tensor.stride(), tensor.data_ptr() % ALIGNMENT
 
 
+@functools.lru_cache(maxsize=1024)
 def member_stride(shape: torch.Size, strides: tuple[int, ...]) -> int | None:
     """The one stride that steps through all batch dimensions, if there is one."""
     steps = [(size, stride) for size, stride in zip(shape[:-2], strides, strict=False) if size > 1]

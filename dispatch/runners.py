@@ -15,8 +15,9 @@ from dispatch.problem import Problem
 
 SCRATCH_ALIGNMENT = 256
 
-# Takes A and a place for its factor, or None for a new one. Returns the factor and `info`.
-Runner = Callable[[torch.Tensor, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]
+Results = tuple[torch.Tensor, torch.Tensor]  # the factor and `info`
+Place = torch.Tensor | None  # where a result goes; None for a new tensor
+Runner = Callable[[torch.Tensor, Place, Place], Results]
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
@@ -63,32 +64,33 @@ def native_runner(
     new_scratch = allocator([scratch_bytes], torch.uint8)
     new_factor, new_info = allocator(problem.shape, problem.dtype), allocator(problem.shape[:-2], torch.int32)
 
-    # A call lists the tensors' addresses and then all other arguments, and each launch picks its own from that list.
-    slots = {id(tensor): slot for slot, tensor in enumerate([*operands, *scratch])}
+    # A call lists its stream, the tensors' addresses and then all other arguments. Each launch picks its own.
+    slots = {id(value): slot for slot, value in enumerate([compiler.STREAM, *operands, *scratch])}
     others: list[Any] = []
     steps = []
     for (kernel, programs, arguments), compiled in zip(
         launches, compiler.load(launches, device, capabilities), strict=True
     ):
+        start, header = compiler.starter(compiled, programs, capabilities)
         picks = []
-        for value in (arguments[name] for name in kernel.arg_names):
+        for value in (*header, *(arguments[name] for name in kernel.arg_names)):
             if id(value) in slots:
                 picks.append(slots[id(value)])
             else:
                 picks.append(len(slots) + len(others))
-                others.append(value)
-        steps.append((compiler.starter(compiled, programs, capabilities), itemgetter(*picks)))
+                others.append(tuple(value) if isinstance(value, tuple) else value)  # named tuples unpack slowly
+        steps.append((start, itemgetter(*picks)))
     descriptors = [
         (slot, slots[id(value.base)]) for slot, value in enumerate(others, len(slots)) if is_descriptor(value)
     ]
     current_device, current_stream, index = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, device.index
 
-    def run(source: torch.Tensor, out: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    def run(source: torch.Tensor, out: Place, out_info: Place) -> Results:
         if current_device() != index:
             with torch.cuda.device(index):
-                return run(source, out)
-        factor, info = new_factor() if out is None else out, new_info()
-        values: list[Any] = [source.data_ptr(), factor.data_ptr(), info.data_ptr()]
+                return run(source, out, out_info)
+        factor, info = new_factor() if out is None else out, new_info() if out_info is None else out_info
+        values: list[Any] = [current_stream(index), source.data_ptr(), factor.data_ptr(), info.data_ptr()]
         if scratch_bytes:
             memory = new_scratch()  # freed on return; torch's allocator reuses it only later in this stream
             base = memory.data_ptr()
@@ -96,9 +98,8 @@ def native_runner(
         values += others
         for slot, base_slot in descriptors:
             values[slot] = rebased(values[slot], Address(values[base_slot]))
-        stream = current_stream(index)
         for start, pick in steps:
-            start(stream, pick(values))
+            start(*pick(values))
         return factor, info
 
     return run
@@ -110,9 +111,10 @@ def interpreted_runner(
     """Ordinary launches, which is what an interpreter takes over."""
     scratch = scratch_of(launches, operands)
 
-    def run(source: torch.Tensor, out: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    def run(source: torch.Tensor, out: Place, out_info: Place) -> Results:
         factor = source.new_empty(source.shape) if out is None else out
-        tensors = source, factor, source.new_empty(source.shape[:-2], dtype=torch.int32)
+        info = source.new_empty(source.shape[:-2], dtype=torch.int32) if out_info is None else out_info
+        tensors = source, factor, info
         real = {id(meta): tensor.detach() for meta, tensor in zip(operands, tensors, strict=True)}
         real |= {id(meta): torch.empty_like(meta, device=problem.device) for meta in scratch}
 
@@ -122,6 +124,6 @@ def interpreted_runner(
         with numpy.errstate(all="ignore"):  # kernels compute NaN where nothing is kept
             for kernel, programs, arguments in launches:
                 kernel[(programs,)](**{name: bind(value) for name, value in arguments.items()})
-        return tensors[1:]
+        return factor, info
 
     return run

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,14 +23,16 @@ STREAM = 77
 @pytest.fixture
 def driver(monkeypatch):
     """Collects what would reach Triton's launcher, and what was allocated."""
-    seen = SimpleNamespace(launches=[], tensors=[])
+    seen = SimpleNamespace(launches=[], tensors=[], triton_scratch=0)
 
     def allocate(shape, dtype):
         seen.tensors.append(torch.empty(shape, dtype=dtype))
         return seen.tensors[-1]
 
     def compile_variant(variant, device):
-        return mock.MagicMock(function=variant.kernel, run=lambda *arguments: seen.launches.append(arguments))
+        run = mock.Mock(global_scratch_size=seen.triton_scratch, profile_scratch_size=0)
+        run.side_effect = run.launch.side_effect = lambda *arguments: seen.launches.append(arguments)
+        return mock.MagicMock(function=variant.kernel, run=run)
 
     monkeypatch.setattr(compiler, "_compiled", {})
     monkeypatch.setattr(compiler, "compile_variant", compile_variant)
@@ -40,22 +43,24 @@ def driver(monkeypatch):
     return seen
 
 
-def test_each_call_launches_with_its_own_addresses(driver):
-    launches, operands = plans.list_launches("gluon", PROBLEM, H100, narrow())
-    run = runners.native_runner(launches, operands, PROBLEM, H100)
+@pytest.mark.parametrize("triton, triton_scratch, header", [((3, 6), 0, 13), ((3, 6), 128, 9), ((3, 7), 0, 9)])
+def test_each_call_launches_with_its_own_addresses(driver, triton, triton_scratch, header):
+    device, driver.triton_scratch = replace(H100, triton=triton), triton_scratch
+    launches, operands = plans.list_launches("gluon", PROBLEM, device, narrow())
+    run = runners.native_runner(launches, operands, PROBLEM, device)
     for A in torch.empty(2, *PROBLEM.shape):
         driver.launches.clear()
-        results = run(A, None)
+        results = run(A, None, None)
         addresses = {id(meta): real.data_ptr() for meta, real in zip(operands, (A, *results), strict=True)}
         for (kernel, programs, planned), passed in zip(launches, driver.launches, strict=True):
             assert passed[:5] == (programs, 1, 1, STREAM, kernel)
-            for name, value in zip(kernel.arg_names, passed[9:], strict=True):
+            for name, value in zip(kernel.arg_names, passed[header:], strict=True):
                 if is_descriptor(value):
                     assert value.base.data_ptr() == addresses[id(planned[name].base)]
                 elif isinstance(planned[name], torch.Tensor):
                     assert addresses.setdefault(id(planned[name]), value) == value
                 else:
-                    assert value is planned[name]
+                    assert value == planned[name]
 
         end, scratch = driver.tensors[-1].data_ptr(), driver.tensors[-1]
         for meta in runners.scratch_of(launches, operands):

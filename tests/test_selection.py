@@ -139,7 +139,8 @@ def test_every_field_of_a_call_changes_its_key(monkeypatch):
     plain, unaligned = torch.zeros(2, 8, 8), torch.zeros(129)[1:].view(2, 8, 8)
 
     def key(A=plain, out=plain, op="cholesky", upper=False, precision="full", tier=None):
-        return execution.plan_call(A, out, (op, upper, precision, tier))
+        options = op, upper, precision, tier
+        return execution.plan_new(A, options) if out is None else execution.plan_into(A, out, options)
 
     changes = [
         ("op", key(op="cholesky_ex")), ("shape", key(plain[:1])), ("dtype", key(plain.double())),
