@@ -82,6 +82,18 @@ def test_nothing_outside_is_read_or_written(route):
     assert (buffer == 7).sum() == buffer.numel() - A.numel()
 
 
+@each(ROUTES)
+def test_a_given_info_is_overwritten_and_autograd_is_told(route):
+    A = route.spd(batch=3)
+    A[1, 4, 4] = -1
+    infos = torch.full((8,), 2, dtype=torch.int32, device=DEVICE)
+    out = torch.empty_like(A), infos[4:7]
+    _, info = route.factor(A, out=out)
+    assert info is out[1]
+    assert infos.tolist() == [2, 2, 2, 2, 0, 5, 0, 2]
+    assert all(tensor._version > 0 for tensor in out)
+
+
 @pytest.mark.parametrize("tier", ["gluon", "triton", "torch"])
 class TestAwkwardOut:
     def test_transposed_view_of_the_input(self, tier):
