@@ -30,9 +30,12 @@ def driver(monkeypatch):
         return seen.tensors[-1]
 
     def compile_variant(variant, device):
-        run = mock.Mock(global_scratch_size=seen.triton_scratch, profile_scratch_size=0)
-        run.side_effect = run.launch.side_effect = lambda *arguments: seen.launches.append(arguments)
-        return mock.MagicMock(function=variant.kernel, run=run)
+        def run(*arguments):
+            seen.launches.append(arguments)
+
+        vars(run).update(launch=run, launch_cooperative_grid=False, launch_pdl=True)
+        vars(run).update(global_scratch_size=seen.triton_scratch, profile_scratch_size=0)
+        return mock.MagicMock(function=variant.kernel, run=run, packed_metadata=())
 
     monkeypatch.setattr(compiler, "_compiled", {})
     monkeypatch.setattr(compiler, "compile_variant", compile_variant)

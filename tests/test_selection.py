@@ -136,16 +136,16 @@ def test_running_out_of_memory_is_no_compile_failure(monkeypatch):
 
 def test_every_field_of_a_call_changes_its_key(monkeypatch):
     monkeypatch.setattr(execution, "plan_for", Problem)
-    plain, unaligned = torch.zeros(2, 8, 8), torch.zeros(129)[1:].view(2, 8, 8)
+    plain, other, unaligned = torch.zeros(2, 8, 8), torch.zeros(2, 8, 8), torch.zeros(129)[1:].view(2, 8, 8)
 
-    def key(A=plain, out=plain, op="cholesky", upper=False, precision="full", tier=None):
+    def key(A=plain, out=other, op="cholesky", upper=False, precision="full", tier=None):
         options = op, upper, precision, tier
         return execution.plan_new(A, options) if out is None else execution.plan_into(A, out, options)
 
     changes = [
         ("op", key(op="cholesky_ex")), ("shape", key(plain[:1])), ("dtype", key(plain.double())),
         ("device", key(plain.to("meta"))), ("source", key(plain.mT)), ("source", key(unaligned)),
-        ("out", key(out=None)), ("out", key(out=plain.mT)), ("out", key(out=unaligned)),
+        ("out", key(out=None)), ("out", key(out=other.mT)), ("out", key(out=unaligned)),
         ("upper", key(upper=True)), ("precision", key(precision="other")), ("tier", key(tier="gluon")),
     ]  # fmt: skip
     assert {name for name, _ in changes} == set(Problem._fields)
