@@ -4,6 +4,7 @@ Compiling apart from launching lets a failure choose another tier before anythin
 skip Triton's search for the right variant, which takes longer than the smallest kernels do.
 """
 
+import ast
 import logging
 import re
 import subprocess
@@ -18,7 +19,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
-from triton.runtime.jit import mangle_type
+from triton.runtime.jit import JITCallable, mangle_type
 
 from dispatch.blocked import Launch, is_descriptor
 from dispatch.capabilities import Capabilities
@@ -48,12 +49,26 @@ class Variant(NamedTuple):
     options: tuple[tuple[str, Any], ...]
 
 
+def hash_callees_first(function: JITCallable) -> None:
+    """Before Triton 3.8 a function's key in the disk cache depends on which of its callees already have theirs.
+
+    Without this, a process that met the kernels in another order than `--warm` did would compile them again.
+    """
+    if function.hash is None:
+        names = (node.id for node in ast.walk(function.parse()) if isinstance(node, ast.Name))
+        for callee in map(function.__globals__.get, names):
+            if isinstance(callee, JITCallable) and callee is not function:
+                hash_callees_first(callee)
+    hash(function)
+
+
 def variant_of(launch: Launch) -> Variant:
     """Specialise as Triton does, on 1 and on multiples of 16, but make fewer variants of tuples, which hold strides.
 
     `do_not_specialize` reaches into a tuple, and its members count as multiples only if all but the 1s are.
     """
     kernel, _, arguments = launch
+    hash_callees_first(kernel)
     constants: list[tuple[Path, Any]] = []
     aligned: list[Path] = []
 

@@ -79,3 +79,16 @@ def test_warming_covers_contiguous_float32_input():
     warmed = variants_of(sample for sample in everyday(META, H100) if sample.tier == "gluon")
     shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
     assert variants_of(samples_for(shapes)) <= warmed
+
+
+def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():
+    code = """
+import sys, torch
+from dispatch import capabilities, compiler, survey
+device = capabilities.of_arch("sm_90")
+launches = [launch for sample in survey.one_of_each(torch.device("meta"), device) for launch in sample.launches(device)]
+print(sorted({compiler.variant_of(launch).kernel.cache_key for launch in launches[:: int(sys.argv[1])]}))
+"""
+    forwards, backwards = (python("-c", code, step) for step in (1, -1))
+    assert forwards.returncode == 0, forwards.stderr
+    assert forwards.stdout == backwards.stdout
