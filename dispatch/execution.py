@@ -51,7 +51,7 @@ def factor_into(A: torch.Tensor, out: torch.Tensor, out_info: Place, options: Op
         out.resize_(A.shape)
     if plan := plan_into(A, out, options):
         record, run = plan
-        _, info = run(A, out, out_info if out_info is not None and takes_info(out_info) else None)
+        _, info = run(A, out, out_info if out_info is not None and takes_info(out_info, A, out) else None)
         torch._C._increment_version((out, info))  # autograd cannot see a kernel's writes
     else:
         record, info = explain_call(A, out, options), A.new_empty(A.shape[:-2], dtype=torch.int32)
@@ -66,9 +66,11 @@ def factor_into(A: torch.Tensor, out: torch.Tensor, out_info: Place, options: Op
     return (out_info if out_info.shape == info.shape else out_info.resize_(info.shape)).copy_(info)
 
 
-def takes_info(out_info: torch.Tensor) -> bool:
-    """Whether it lies as a new `info` would. One with no elements may be waiting to be resized."""
+def takes_info(out_info: torch.Tensor, A: torch.Tensor, out: torch.Tensor) -> bool:
+    """Whether it lies as a new `info` would, apart from the matrices. An empty one may be waiting to be resized."""
     if type(out_info) is not torch.Tensor or out_info.is_neg() or not out_info.numel():
+        return False
+    if out_info.untyped_storage() in (A.untyped_storage(), out.untyped_storage()):
         return False
     return out_info.is_contiguous() and out_info.data_ptr() % ALIGNMENT == 0
 

@@ -18,6 +18,7 @@ from tests.support import narrow, python
 H100 = Capabilities("cuda", "sm_90", triton=(3, 6))
 PROBLEM = plain_problem(2, 300, torch.float32, torch.device("cpu", 0))
 STREAM = 77
+NO_HOOKS = "metadata", None, None, None
 
 
 @pytest.fixture
@@ -33,9 +34,9 @@ def driver(monkeypatch):
         def run(*arguments):
             seen.launches.append(arguments)
 
-        vars(run).update(launch=run, launch_cooperative_grid=False, launch_pdl=True)
+        vars(run).update(launch=run, launch_cooperative_grid="cooperative", launch_pdl="pdl")
         vars(run).update(global_scratch_size=seen.triton_scratch, profile_scratch_size=0)
-        return mock.MagicMock(function=variant.kernel, run=run, packed_metadata=())
+        return mock.MagicMock(function=variant.kernel, run=run, packed_metadata="metadata")
 
     monkeypatch.setattr(compiler, "_compiled", {})
     monkeypatch.setattr(compiler, "compile_variant", compile_variant)
@@ -46,18 +47,23 @@ def driver(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("triton, triton_scratch, header", [((3, 6), 0, 13), ((3, 6), 128, 9), ((3, 7), 0, 9)])
+@pytest.mark.parametrize(
+    "triton, triton_scratch, header",
+    [((3, 6), 0, ("cooperative", "pdl", None, None, *NO_HOOKS)), ((3, 6), 128, NO_HOOKS), ((3, 7), 0, NO_HOOKS)],
+)
 def test_each_call_launches_with_its_own_addresses(driver, triton, triton_scratch, header):
     device, driver.triton_scratch = replace(H100, triton=triton), triton_scratch
     launches, operands = plans.list_launches("gluon", PROBLEM, device, narrow())
     run = runners.native_runner(launches, operands, PROBLEM, device)
-    for A in torch.empty(2, *PROBLEM.shape):
+    given = torch.empty(PROBLEM.shape), torch.empty(PROBLEM.batch, dtype=torch.int32)
+    for A, out in zip(torch.empty(2, *PROBLEM.shape), [(None, None), given], strict=True):
         driver.launches.clear()
-        results = run(A, None, None)
+        results = run(A, *out)
+        assert all(place is None or place is result for place, result in zip(out, results, strict=True))
         addresses = {id(meta): real.data_ptr() for meta, real in zip(operands, (A, *results), strict=True)}
         for (kernel, programs, planned), passed in zip(launches, driver.launches, strict=True):
-            assert passed[:5] == (programs, 1, 1, STREAM, kernel)
-            for name, value in zip(kernel.arg_names, passed[header:], strict=True):
+            assert passed[: 5 + len(header)] == (programs, 1, 1, STREAM, kernel, *header)
+            for name, value in zip(kernel.arg_names, passed[5 + len(header) :], strict=True):
                 if is_descriptor(value):
                     assert value.base.data_ptr() == addresses[id(planned[name].base)]
                 elif isinstance(planned[name], torch.Tensor):

@@ -1,11 +1,13 @@
 """Strides, triangles, `out=`, and staying inside the caller's tensors."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import dispatch
+from dispatch import execution
 from tests.support import DEVICE, ROUTES, assert_factor, each, running, spd
 
 NAN = float("nan")
@@ -88,7 +90,9 @@ def test_a_given_info_is_overwritten_and_autograd_is_told(route):
     A[1, 4, 4] = -1
     infos = torch.full((8,), 2, dtype=torch.int32, device=DEVICE)
     out = torch.empty_like(A), infos[4:7]
-    _, info = route.factor(A, out=out)
+    with mock.patch.object(execution, "takes_info", wraps=execution.takes_info) as takes_info:
+        _, info = route.factor(A, out=out)
+    assert execution.takes_info(*takes_info.call_args.args)
     assert info is out[1]
     assert infos.tolist() == [2, 2, 2, 2, 0, 5, 0, 2]
     assert all(tensor._version > 0 for tensor in out)
@@ -118,6 +122,12 @@ class TestAwkwardOut:
         assert info.nonzero().tolist() == [[7, 1]]
         assert_factor(A[info == 0], L[info == 0])
         assert (buffer[:, 2] == 7).all()
+
+    def test_info_in_the_memory_of_the_input(self, tier):
+        A = spd("wishart", 2, 132 if tier == "gluon" else 68)
+        work = A.clone()
+        with running(tier):
+            assert_factor(A, *dispatch.cholesky_ex(work, out=(torch.empty_like(A), work.view(torch.int32)[0, 0, :2])))
 
     def test_empty_out_is_resized(self, tier):
         A = spd("wishart", 2, 12)
