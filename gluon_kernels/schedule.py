@@ -52,25 +52,14 @@ def load_acquire(pointers: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def doze() -> None:
-    gl.inline_asm_elementwise("nanosleep.u32 2000; // $0", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
 def wait_for(PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, k: gl.tensor) -> gl.tensor:
-    """Wait for the shadows of tiles (i, k) and (j, k). Returns the first column that may still be missing.
-
-    A finished column wakes every warp to its right, and their loads would all queue in L2 at once. So a warp whose
-    own column is not the next one dozes between polls, which spreads that burst and lets the urgent loads go first.
-    """
+    """Wait for the shadows of tiles (i, k) and (j, k). Returns the first column that may still be missing."""
     rows = gl.where(gl.arange(0, 32, BY_LANE) == 0, i, j)  # one trip to L2 reads both counters
     ready = k
     while ready <= k:
         finished = load_acquire(PROGRESS + rows * COUNTER_STRIDE)
         # Tile (j, j - 1) comes by mail and is never counted.
         ready = gl.min(gl.where((rows == j) & (finished == j - 1), j, finished), 0)
-        if (ready <= k) & (k < j - 1):
-            doze()
     barrier()  # orders each lane's acquire before the other lanes' loads
     return ready
 
