@@ -23,11 +23,12 @@ def gluon_launches(
     from gluon_kernels.warp_local import launch_warp_local
 
     batch, n, _ = source.shape
+    chained = device.sm >= 90
     if n <= LARGEST_CTA_LOCAL:
-        yield (launch_warp_local if n <= LARGEST_WARP_LOCAL else launch_cta_local)(source, factor, info)
+        yield (launch_warp_local if n <= LARGEST_WARP_LOCAL else launch_cta_local)(source, factor, info, chained)
         return
 
-    scratch, chained = scratch_for(source), device.sm >= 90
+    scratch = scratch_for(source)
 
     def is_panel(columns: range) -> bool:
         return len(columns) <= config.panel_width or batch * len(columns) * (n - columns.start) <= config.panel_area

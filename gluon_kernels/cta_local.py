@@ -19,6 +19,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels import Launch
+from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import reinterpret
 from gluon_kernels.pivots import NO_FAILURE, STRIP, factor_strip, failing_minor, minus_products
 from gluon_kernels.registers import by_row, column_of, four_rows, side_by_side
@@ -88,8 +89,10 @@ def load_block_column(SOURCE: gl.tensor, strides: Strides, n: gl.tensor, c: gl.t
 
 @gluon.jit(do_not_specialize=["source", "factor", "n"])
 def one_q4_128(
-    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, n: gl.tensor
-) -> None:
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, n: gl.tensor,
+    CHAINED: gl.constexpr,
+) -> None:  # fmt: skip
+    follow_previous_launch(CHAINED)
     rows = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
     diagonal = gl.load(SOURCE + offsets(source, gl.program_id(0), rows, rows), rows < n, other=1.0)
     upcoming = load_block_column(SOURCE, source, n, gl.to_tensor(0))
@@ -123,8 +126,8 @@ def one_q4_128(
     gl.store(INFO + gl.program_id(0), gl.where(first_failure == NO_FAILURE, 0, first_failure))
 
 
-def launch_cta_local(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> Launch:
+def launch_cta_local(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, chained: bool) -> Launch:
     """Factor a batch of n <= 128."""
     batch, n, _ = source.shape
     arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
-    return one_q4_128, batch, arguments | dict(n=n, num_warps=WARPS.value, maxnreg=168)
+    return one_q4_128, batch, arguments | dict(n=n, num_warps=WARPS.value, maxnreg=168) | chaining(chained)

@@ -17,24 +17,43 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels import Launch
+from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.pivots import NO_FAILURE, factor_block_column, failing_minor, lower_triangle
 from gluon_kernels.registers import BY_LANE, BY_ROW, side_by_side
-from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, strides_of
+from gluon_kernels.strided import Strides, indices, offsets, strides_of, whole_vectors
+
+
+@gluon.constexpr_function
+def along_lines(length: int, lines_are_columns: bool, vector: int) -> gl.BlockedLayout:
+    """Coalesced. A lane keeps to neighbouring columns, so that unaligned ones arrive with one row a lane."""
+    lanes = length // vector
+    return gl.BlockedLayout([lanes if lines_are_columns else 1, vector], [32 // lanes, lanes], [1, 1], [1, 0])
 
 
 @gluon.jit
 def locate(
     strides: Strides, batch: gl.tensor, n: gl.tensor, r: gl.constexpr, c: gl.constexpr, GROUP: gl.constexpr,
-    LENGTH: gl.constexpr,
+    BLOCKS: gl.constexpr, SPAN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Coalesced offsets and mask of LENGTH elements of each line through block (r, c), in the warp's matrices."""
-    lines, along = indices(32, LENGTH, coalesced(32, LENGTH, False, strides.vector))
-    member = gl.program_id(0).to(gl.int64) * (32 // GROUP) + lines // GROUP
+    """Offsets and mask of SPAN blocks along the lines, from block (r, c) on, in the warp's matrices.
+
+    The kernel is straight-line code that barely fits the instruction cache, so it tests as little as it can:
+    only the last block can reach past n, and groups past the batch's end repeat its last matrix.
+    """
+    layout: gl.constexpr = along_lines(SPAN * GROUP, strides.lines_are_columns, strides.vector)
+    lines, along = indices(32, SPAN * GROUP, layout)
+    member = gl.minimum(gl.program_id(0).to(gl.int64) * (32 // GROUP) + lines // GROUP, batch - 1)
+    line_block: gl.constexpr = c if strides.lines_are_columns else r
+    along_block: gl.constexpr = r if strides.lines_are_columns else c
+    lines, along = line_block * GROUP + lines % GROUP, along_block * GROUP + along
+    mask = gl.full([32, SPAN * GROUP], True, gl.int1, layout)
+    if line_block + 1 == BLOCKS:
+        mask &= lines < n
+    if along_block + SPAN >= BLOCKS:
+        mask &= along < whole_vectors(n, strides)
     if strides.lines_are_columns:
-        rows, columns = r * GROUP + along, c * GROUP + lines % GROUP
-    else:
-        rows, columns = r * GROUP + lines % GROUP, c * GROUP + along
-    return offsets(strides, member, rows, columns), inside(strides, rows, columns, n) & (member < batch)
+        lines, along = along, lines
+    return offsets(strides, member, lines, along), mask
 
 
 @gluon.jit
@@ -55,7 +74,7 @@ def load_triangle(
     for r in gl.static_range(BLOCKS):
         block_row: gl.tuple = ()
         for c in gl.static_range(r + 1):
-            where, mask = locate(strides, batch, n, r, c, GROUP, GROUP)
+            where, mask = locate(strides, batch, n, r, c, GROUP, BLOCKS, 1)
             block_row += (turned(gl.load(SOURCE + where, mask, other=0.0), strides, GROUP),)
         loaded += (block_row,)
     return [[gl.convert_layout(block, BY_ROW) for block in block_row] for block_row in loaded]
@@ -69,18 +88,20 @@ def store_lines(
     """Store block row k, or block column k if the lines are columns, with its zeros.
 
     Whole lines go out together, 128 bytes at a time. Storing block by block doubles the time for unaligned rows.
+    Unaligned columns of 16 lanes are wide enough as they lie in registers, which saves their change of layout.
     """
     GROUP: gl.constexpr = blocks[0].shape[1]
-    SPAN: gl.constexpr = min(32 // GROUP, triton.next_power_of_2(BLOCKS))
+    IN_PLACE: gl.constexpr = strides.lines_are_columns and strides.vector == 1 and GROUP == 16
+    SPAN: gl.constexpr = 1 if IN_PLACE else min(32 // GROUP, triton.next_power_of_2(BLOCKS))
     zero = gl.full([32, GROUP], 0, blocks[0].dtype, BY_ROW)
     zeros = (zero, zero, zero)
     if strides.lines_are_columns:
         blocks = zeros[:k] + blocks
     for first in gl.static_range(0, BLOCKS, SPAN):
         if strides.lines_are_columns:
-            where, mask = locate(strides, batch, n, first, k, GROUP, SPAN * GROUP)
+            where, mask = locate(strides, batch, n, first, k, GROUP, BLOCKS, SPAN)
         else:
-            where, mask = locate(strides, batch, n, k, first, GROUP, SPAN * GROUP)
+            where, mask = locate(strides, batch, n, k, first, GROUP, BLOCKS, SPAN)
         if (first + SPAN <= k) if strides.lines_are_columns else (first > k):
             gl.store(FACTOR + where, 0.0, mask)
         else:
@@ -116,23 +137,25 @@ def factor_in_warp(
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
 def four_q4(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
-    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr,
+    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
+    follow_previous_launch(CHAINED)
     factor_in_warp(SOURCE, source, FACTOR, factor, INFO, batch, n, 8, BLOCKS)
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
 def two_q4_64(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
-    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr,
+    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
+    follow_previous_launch(CHAINED)
     factor_in_warp(SOURCE, source, FACTOR, factor, INFO, batch, n, 16, BLOCKS)
 
 
-def launch_warp_local(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor) -> Launch:
+def launch_warp_local(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, chained: bool) -> Launch:
     """Factor a batch of n <= 64."""
     batch, n, _ = source.shape
     kernel, group = (four_q4, 8) if n <= 32 else (two_q4_64, 16)
     arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
     sizes = dict(batch=batch, n=n, BLOCKS=triton.cdiv(n, group))
-    return kernel, triton.cdiv(batch * group, 32), arguments | sizes | dict(num_warps=1)
+    return kernel, triton.cdiv(batch * group, 32), arguments | sizes | dict(num_warps=1) | chaining(chained)

@@ -17,7 +17,8 @@ from triton.experimental.gluon._runtime import GluonJITFunction
 from triton.experimental.gluon.language.nvidia.hopper.mbarrier import MBarrierLayout
 from triton.runtime.jit import ConstexprFunction
 
-DTYPES = {gl.float16: "f2", gl.float32: "f4", gl.float64: "f8", gl.int32: "i4", gl.uint32: "u4", gl.int64: "i8"}
+DTYPES = {gl.float16: "f2", gl.float32: "f4", gl.float64: "f8"}
+DTYPES |= {gl.int1: "?", gl.int32: "i4", gl.uint32: "u4", gl.int64: "i8"}
 LONGEST_WAIT = 10_000
 
 program = types.SimpleNamespace()
@@ -247,7 +248,6 @@ PTX_HELPERS = {
     "load_acquire": lambda pointer: load(pointer, volatile=True),
     "store_relaxed": store,
     "follow_previous_launch": nothing,
-    "doze": nothing,
 }
 
 
