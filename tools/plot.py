@@ -21,5 +21,5 @@ def plot(report: dict[str, Any], path: Path) -> None:
     )
     axes.margins(x=0.01, y=0.15)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=2, loc="upper right")
+    axes.legend(frameon=False, loc="upper right")
     figure.savefig(path, dpi=110)
