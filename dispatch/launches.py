@@ -16,6 +16,7 @@ def gluon_launches(
     source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: GluonConfig
 ) -> Iterator[Launch]:
     from gluon_kernels.cta_local import launch_cta_local
+    from gluon_kernels.hopper_panel import launch_hopper_panel
     from gluon_kernels.hopper_update import launch_hopper_update
     from gluon_kernels.prepare import launch_prepare, scratch_for
     from gluon_kernels.ryuko_panel import launch_panel
@@ -29,12 +30,14 @@ def gluon_launches(
         return
 
     scratch = scratch_for(source)
+    in_blocks = device.sm == 90 and batch * n * n >= config.hopper_area
 
     def is_panel(columns: range) -> bool:
         return len(columns) <= config.panel_width or batch * len(columns) * (n - columns.start) <= config.panel_area
 
     def panel(current: torch.Tensor, columns: range) -> list[Launch]:
-        return [launch_panel(current, factor, info, scratch, columns, max(1, config.cohort_rows // n), chained)]
+        launch = launch_hopper_panel if in_blocks else launch_panel
+        return [launch(current, factor, info, scratch, columns, max(1, config.cohort_rows // n), chained)]
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
         # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process.
@@ -43,7 +46,7 @@ def gluon_launches(
             return launch_hopper_update(current, factor, scratch, finished, columns, height)
         return launch_split_update(current, factor, scratch, finished, columns, chained)
 
-    yield launch_prepare(source, info, scratch, chained)
+    yield launch_prepare(source, info, scratch, not in_blocks, chained)
     yield from factor_blocked(source, factor, is_panel, panel, update)
 
 

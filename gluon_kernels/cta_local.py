@@ -21,56 +21,10 @@ from triton.experimental.gluon import language as gl
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import reinterpret
-from gluon_kernels.pivots import NO_FAILURE, STRIP, factor_strip, failing_minor, minus_products
-from gluon_kernels.registers import by_row, column_of, four_rows, side_by_side
+from gluon_kernels.pivots import NO_FAILURE, failing_minor
 from gluon_kernels.shadow import SWIZZLED, TILE, reciprocal, scale_for, split_into, split_product
 from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, strides_of
-
-HEIGHT = gl.constexpr(128)
-WARPS = gl.constexpr(HEIGHT.value // 32)
-ROWS = gl.constexpr(by_row(HEIGHT.value))
-MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS.value, 1], [16, 8]))
-UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-
-
-@gluon.jit
-def from_warp(columns: gl.tuple, c: gl.tensor, exchange: gl.shared_memory_descriptor) -> gl.tuple:
-    """Give every lane warp c's part of four columns, each as a row. The compiler adds the barrier."""
-    copied: gl.constexpr = gl.BlockedLayout([1, TILE, STRIP], [32, 1, 1], [WARPS, 1, 1], [2, 1, 0])
-    exchange.store(side_by_side([column[:, None] for column in columns]))
-    part = reinterpret(exchange, gl.float32, [WARPS, TILE, STRIP], UNSWIZZLED).index(c)
-    strip = part.load(gl.SliceLayout(0, copied))[None, :, :]
-    copies, _ = gl.broadcast(strip, gl.full([HEIGHT, TILE, STRIP], 0, gl.float32, copied))
-    return four_rows(copies)
-
-
-@gluon.jit
-def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
-    """Block column c of L. In warp c, lane k also gets pivot k."""
-    # With two buffers, one barrier an exchange is enough: it also ends the reads of the other buffer.
-    corners = gl.allocate_shared_memory(gl.float32, [HEIGHT, STRIP], UNSWIZZLED)
-    multipliers = gl.allocate_shared_memory(gl.float32, [HEIGHT, STRIP], UNSWIZZLED)
-    lane = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS)) % TILE
-    pivots = column_of(block, 0)
-    columns: gl.tuple = ()
-    for first in gl.static_range(0, TILE, STRIP):
-        own = [column_of(block, first + q) for q in (0, 1, 2, 3)]
-        corner = [[column_of(row, first + p) for p in (0, 1, 2, 3)] for row in from_warp(own, c, corners)]
-        parts, strip_pivots = factor_strip(corner, [(column,) for column in own])
-        strip = [column[0] for column in parts]
-        if first + STRIP < TILE:
-            block = minus_products(block, strip, from_warp(strip, c, multipliers))
-        columns += strip
-        for q in gl.static_range(STRIP):
-            pivots = gl.where(lane == first + q, strip_pivots[q], pivots)
-    return side_by_side([column[:, None] for column in columns]), pivots
-
-
-@gluon.jit
-def relayout(block: gl.tensor, layout: gl.constexpr, BY_COLUMN: gl.constexpr) -> gl.tensor:
-    """`convert_layout` in one pass. The compiler's own saves shared memory, at the price of eight barriers."""
-    swizzled: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 8, [0, 1] if BY_COLUMN else [1, 0])
-    return gl.allocate_shared_memory(gl.float32, [HEIGHT, TILE], swizzled, block).load(layout)
+from gluon_kernels.tall import HEIGHT, MMA, ROWS, WARPS, factor_tall, relayout
 
 
 @gluon.jit
@@ -96,7 +50,7 @@ def one_q4_128(
     rows = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
     diagonal = gl.load(SOURCE + offsets(source, gl.program_id(0), rows, rows), rows < n, other=1.0)
     upcoming = load_block_column(SOURCE, source, n, gl.to_tensor(0))
-    unscale = reciprocal(scale_for(diagonal))
+    unscale = reciprocal(scale_for(diagonal))  #T load
     scales = gl.allocate_shared_memory(gl.float32, [HEIGHT], gl.SwizzledSharedLayout(1, 1, 1, [0]), scale_for(diagonal))
     scales_by_tile = reinterpret(scales, gl.float32, [WARPS, TILE], scales.layout)
     shadow = gl.allocate_shared_memory(gl.float16, [2 * (WARPS - 1), HEIGHT, TILE], SWIZZLED)
@@ -109,9 +63,9 @@ def one_q4_128(
         for k in range(c):
             left = [shadow.index(2 * k + part) for part in (0, 1)]
             block -= split_product(left, [tiles.index((2 * k + part) * WARPS + c) for part in (0, 1)], MMA)
-        upcoming = load_block_column(SOURCE, source, n, c + 1)  # travels during the pivot loop
+        upcoming = load_block_column(SOURCE, source, n, c + 1)  # travels during the pivot loop  #T products
 
-        finished, pivots = factor_tall(relayout(block, ROWS, False), c)
+        finished, pivots = factor_tall(relayout(block, ROWS, False), c)  #T factor
         failure = gl.where(rows // TILE == c, failing_minor(pivots * unscale * unscale, rows, n), failure)
         if (c + 1) * TILE < n:
             split_into((shadow.index(2 * c), shadow.index(2 * c + 1)), finished)
@@ -120,7 +74,7 @@ def one_q4_128(
         finished = gl.where(columns[None, :] <= rows[:, None], finished * unscale[:, None], 0.0)
         layout: gl.constexpr = coalesced(HEIGHT, TILE, factor.lines_are_columns, factor.vector)
         where, mask, _ = locate(factor, n, c, layout)
-        gl.store(FACTOR + where, relayout(finished, layout, factor.lines_are_columns), mask)
+        gl.store(FACTOR + where, relayout(finished, layout, factor.lines_are_columns), mask)  #T park
 
     first_failure = gl.min(failure, 0)
     gl.store(INFO + gl.program_id(0), gl.where(first_failure == NO_FAILURE, 0, first_failure))

@@ -17,7 +17,7 @@ or below row n, NaN included, stays there: it needs no padding, only a select or
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from gluon_kernels.registers import BY_LANE, BY_ROW, as_rows, column_of, from_lane, side_by_side
+from gluon_kernels.registers import BY_LANE, BY_ROW, as_rows, by_row, column_of, from_lane, side_by_side
 
 STRIP = gl.constexpr(4)  # columns that are factored between two exchanges: 16 bytes a lane
 SPAN = gl.constexpr(8)
@@ -106,28 +106,27 @@ def factor_block_column(blocks: gl.tuple) -> gl.tuple:
 @gluon.jit
 def for_solving(lower: gl.tensor, pivots: gl.tensor) -> gl.tensor:
     """A finished diagonal block as `solve_rows` takes it: the last column holds the reciprocals of the diagonal."""
-    columns = gl.arange(0, 32, gl.SliceLayout(0, BY_ROW))[None, :]
+    columns = gl.arange(0, 32, gl.SliceLayout(0, by_row(lower.shape[0])))[None, :]
     return gl.where(columns == 31, gl.rsqrt(pivots)[:, None], lower)
 
 
 @gluon.jit
-def solve_rows(block: gl.tensor, lower: gl.tensor) -> gl.tensor:
-    """block lower⁻ᵀ, for one matrix that has the whole warp.
+def solve_rows(block: gl.tensor, transposed: gl.shared_memory_descriptor) -> gl.tensor:
+    """block L⁻ᵀ, given the transpose of what `for_solving` makes of L.
 
     Substitution is as accurate for an ill-conditioned triangle as for any other; multiplying by an inverse is not.
     It finishes eight columns at a time: in any other order the assembler loads multipliers early, and spills them.
     """
-    unswizzled: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
-    transposed = gl.allocate_shared_memory(lower.dtype, [32, 32], unswizzled, gl.permute(lower, [1, 0]))
+    layout: gl.constexpr = by_row(block.shape[0])
     columns: gl.tuple = ()
     for first in gl.static_range(0, 32, SPAN):
         span = side_by_side([column_of(block, first + c)[:, None] for c in (0, 1, 2, 3, 4, 5, 6, 7)])
         multipliers = transposed.slice(first, SPAN, 1)
-        reciprocals, _ = gl.broadcast(multipliers.slice(31, 1).load(BY_ROW), span)
+        reciprocals, _ = gl.broadcast(multipliers.slice(31, 1).load(layout), span)
         for k in gl.static_range(first + SPAN):
             if k >= first:
                 columns += ((column_of(span, k - first) * column_of(reciprocals, k - first))[:, None],)
-            span -= columns[k] * multipliers.slice(k, 1).load(BY_ROW)
+            span -= columns[k] * multipliers.slice(k, 1).load(layout)
     return side_by_side(columns)
 
 

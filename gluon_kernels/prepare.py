@@ -42,10 +42,10 @@ def scratch_for(source: torch.Tensor) -> Scratch:
     )
 
 
-@gluon.jit(do_not_specialize=["member_stride", "diagonal_stride", "n"])
+@gluon.jit(do_not_specialize=["member_stride", "diagonal_stride", "n", "mailed"])
 def prepare(
     SOURCE: gl.tensor, member_stride: gl.tensor, diagonal_stride: gl.tensor, INFO: gl.tensor, MAIL: gl.tensor,
-    SCALES: gl.tensor, PROGRESS: gl.tensor, TICKETS: gl.tensor, n: gl.tensor, CHAINED: gl.constexpr,
+    SCALES: gl.tensor, PROGRESS: gl.tensor, TICKETS: gl.tensor, n: gl.tensor, mailed: gl.tensor, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """One warp a tile row."""
     follow_previous_launch(CHAINED)
@@ -58,16 +58,17 @@ def prepare(
     gl.store(PROGRESS + tile_row * COUNTER_STRIDE, 0)
     gl.store(TICKETS + i, 0, member == 0)
     gl.store(INFO + member, 0, i == 0)
-    if i + 1 < tiles:
+    if (i + 1 < tiles) & (mailed != 0):
         clear(mailbox(MAIL, member, n, i, i))
         if i > 0:
             clear(mailbox(MAIL, member, n, i, i - 1))
     gl.store(SCALES + tile_row * TILE + lane, scale_for(diagonal))
 
 
-def launch_prepare(source: torch.Tensor, info: torch.Tensor, scratch: Scratch, chained: bool) -> Launch:
+def launch_prepare(source: torch.Tensor, info: torch.Tensor, scratch: Scratch, mailed: bool, chained: bool) -> Launch:
+    """`mailed` says whether the panels need empty mailboxes."""
     batch, n, _ = source.shape
     member, row, column = source.stride()
     arguments = dict(SOURCE=source, member_stride=member, diagonal_stride=row + column, INFO=info, n=n, num_warps=1)
     shared = dict(MAIL=scratch.MAIL, SCALES=scratch.SCALES, PROGRESS=scratch.PROGRESS, TICKETS=scratch.TICKETS)
-    return prepare, batch * triton.cdiv(n, TILE.value), arguments | shared | chaining(chained)
+    return prepare, batch * triton.cdiv(n, TILE.value), arguments | shared | dict(mailed=int(mailed)) | chaining(chained)

@@ -12,6 +12,7 @@ def by_row(height: int) -> gl.BlockedLayout:
 # For one warp: a block, and one of its columns.
 BY_ROW = gl.constexpr(by_row(32))
 BY_LANE = gl.constexpr(gl.SliceLayout(1, BY_ROW.value))
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 @gluon.jit

@@ -24,7 +24,6 @@ from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
 from gluon_kernels.mail import mailbox, post, receive
 from gluon_kernels.pivots import (
-    NO_FAILURE,
     factor_block_column,
     failing_minor,
     for_solving,
@@ -32,8 +31,8 @@ from gluon_kernels.pivots import (
     solve_rows,
 )
 from gluon_kernels.prepare import Scratch
-from gluon_kernels.registers import BY_LANE, BY_ROW
-from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, tasks_in_panel, wait_for
+from gluon_kernels.registers import BY_LANE, BY_ROW, UNSWIZZLED
+from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
 from gluon_kernels.shadow import (
     SWIZZLED,
     TILE,
@@ -65,7 +64,7 @@ def absorb(
         if k == j - 1:
             split_into(l_jk, receive(mailbox(MAIL, member, n, j, k), i - j))
         if ready <= k:
-            ready = wait_for(PROGRESS, i, j, k)
+            ready = wait_for(PROGRESS, i, j, k, MAILED=True)
         while requested < gl.minimum(ready, k + 2):
             request(stage_of(ring, requested)[0], SHADOW, member, n, i, requested)
             if requested < j - 1:
@@ -98,14 +97,6 @@ def store_tile(
     )
 
 
-@gluon.jit
-def report(INFO: gl.tensor, failure: gl.tensor) -> None:
-    """Keep the smallest failing order, whichever warp gets here first."""
-    if failure != NO_FAILURE:
-        gl.atomic_cas(INFO, 0, failure, sem="relaxed")
-        gl.atomic_min(INFO, failure, sem="relaxed")
-
-
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "cohort", "n", "first", "last"])
 def ryuko_panel(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
@@ -115,7 +106,9 @@ def ryuko_panel(
     """Factor tile columns `first` to `last` - 1, from which all earlier columns have been subtracted."""
     follow_previous_launch(CHAINED)
     tiles = gl.cdiv(n, TILE)
-    member, i, j = draw_ticket(TICKETS + first, batch, cohort, first, tiles)
+    member, task = draw_ticket(TICKETS + first, batch, cohort)
+    i, j = tile_at(task - 1, first, tiles - 1)
+    i = gl.where(task == 0, first, i + 1)  # the first diagonal tile has none to its left: (first, first - 1)
     PROGRESS += member.to(gl.int64) * tiles * COUNTER_STRIDE
     owns_diagonal = (i == j + 1) & (i < last)
     rows = i * TILE + gl.arange(0, TILE, BY_LANE)
@@ -131,7 +124,8 @@ def ryuko_panel(
         tile, diagonal = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first)
         unsolved = gl.convert_layout(tile, BY_ROW)
         l_jj = receive(mailbox(MAIL, member, n, j, j), i - j)
-        solved = solve_rows(unsolved, l_jj)
+        transposed = gl.allocate_shared_memory(l_jj.dtype, [TILE, TILE], UNSWIZZLED, gl.permute(l_jj, [1, 0]))
+        solved = solve_rows(unsolved, transposed)
         parts = gl.allocate_shared_memory(gl.float16, [2, TILE, TILE], SWIZZLED)
         l_ij = (parts.index(0), parts.index(1))
         split_into(l_ij, solved)
@@ -165,5 +159,5 @@ def launch_panel(
     first, last, tiles = (triton.cdiv(edge, TILE.value) for edge in (columns.start, columns.stop, n))
     arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
     sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first, last=last, num_warps=1, maxnreg=REGISTERS)
-    programs = batch * tasks_in_panel(tiles - first, last - first)
+    programs = batch * (1 + tiles_in_panel(tiles - first - 1, last - first))
     return ryuko_panel, programs, arguments | scratch._asdict() | sizes | chaining(chained)

@@ -17,32 +17,36 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.compat import barrier
-from gluon_kernels.registers import BY_LANE
+from gluon_kernels.pivots import NO_FAILURE
+from gluon_kernels.registers import by_row
 
 COUNTER_STRIDE = gl.constexpr(8)  # a 32-byte sector for each counter
 
 
-def tasks_in_panel(rows: int, columns: int) -> int:
-    """Tickets for one matrix, in a panel of this many tiles."""
-    return 1 + columns * (2 * rows - columns - 1) // 2
+def tiles_in_panel(rows: int, columns: int) -> int:
+    """In the first `columns` of a triangle with this many rows."""
+    return columns * (2 * rows - columns + 1) // 2
 
 
 @gluon.jit
-def draw_ticket(TICKET: gl.tensor, batch: gl.tensor, cohort: gl.tensor, first: gl.tensor, tiles: gl.tensor) -> gl.tuple:
-    """This warp's matrix and tile (i, j). The first diagonal tile has none to its left: (first, first - 1)."""
+def draw_ticket(TICKET: gl.tensor, batch: gl.tensor, cohort: gl.tensor) -> gl.tuple:
+    """This program's matrix, and the number of its task in that matrix."""
     ticket = gl.atomic_add(TICKET, 1, sem="relaxed")
     per_cohort = gl.num_programs(0) // batch * cohort
     start = ticket // per_cohort * cohort
     ticket %= per_cohort
     cohort = gl.minimum(cohort, batch - start)
-    task = ticket // cohort
+    return start + ticket % cohort, ticket // cohort
 
-    # Counted from the matrix's last tile, the column with `height` + 1 tiles starts at a triangular number.
-    from_end = (tiles - first) * (tiles - first - 1) // 2 - task
+
+@gluon.jit
+def tile_at(task: gl.tensor, first: gl.tensor, rows: gl.tensor) -> gl.tuple:
+    """Number the tiles (i, j) with first <= j <= i < rows, column by column."""
+    # Counted from the last tile, the column with `height` + 1 tiles starts at a triangular number.
+    from_end = (rows - first) * (rows - first + 1) // 2 - 1 - task
     height = (gl.sqrt(2.0 * from_end.to(gl.float32)) + 0.25).to(gl.int32)
     height -= (height * (height + 1) // 2 > from_end).to(gl.int32)
-    i = gl.where(task == 0, first, tiles - 1 - (from_end - height * (height + 1) // 2))
-    return start + ticket % cohort, i, tiles - 2 - height
+    return rows - 1 - (from_end - height * (height + 1) // 2), rows - 1 - height
 
 
 @gluon.jit
@@ -52,14 +56,16 @@ def load_acquire(pointers: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def wait_for(PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, k: gl.tensor) -> gl.tensor:
+def wait_for(PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, k: gl.tensor, MAILED: gl.constexpr) -> gl.tensor:
     """Wait for the shadows of tiles (i, k) and (j, k). Returns the first column that may still be missing."""
-    rows = gl.where(gl.arange(0, 32, BY_LANE) == 0, i, j)  # one trip to L2 reads both counters
+    threads: gl.constexpr = 32 * gl.num_warps()
+    rows = gl.where(gl.arange(0, threads, gl.SliceLayout(1, by_row(threads))) == 0, i, j)  # one trip reads both
     ready = k
     while ready <= k:
         finished = load_acquire(PROGRESS + rows * COUNTER_STRIDE)
-        # Tile (j, j - 1) comes by mail and is never counted.
-        ready = gl.min(gl.where((rows == j) & (finished == j - 1), j, finished), 0)
+        if MAILED:  # tile (j, j - 1) comes by mail and is never counted
+            finished = gl.where((rows == j) & (finished == j - 1), j, finished)
+        ready = gl.min(finished, 0)
     barrier()  # orders each lane's acquire before the other lanes' loads
     return ready
 
@@ -69,3 +75,11 @@ def publish(PROGRESS: gl.tensor, i: gl.tensor, k: gl.tensor) -> None:
     """Tile (i, k) is stored. A failed matrix publishes too, so nothing waits for ever."""
     barrier()  # orders every lane's stores before the one lane's release
     gl.atomic_xchg(PROGRESS + i * COUNTER_STRIDE, k + 1, sem="release")
+
+
+@gluon.jit
+def report(INFO: gl.tensor, failure: gl.tensor) -> None:
+    """Keep the smallest failing order, whichever program gets here first."""
+    if failure != NO_FAILURE:
+        gl.atomic_cas(INFO, 0, failure, sem="relaxed")
+        gl.atomic_min(INFO, failure, sem="relaxed")

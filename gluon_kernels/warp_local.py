@@ -25,9 +25,10 @@ from gluon_kernels.strided import Strides, indices, offsets, strides_of, whole_v
 
 @gluon.constexpr_function
 def along_lines(length: int, lines_are_columns: bool, vector: int) -> gl.BlockedLayout:
-    """Coalesced. A lane keeps to neighbouring columns, so that unaligned ones arrive with one row a lane."""
+    """Coalesced. A lane keeps to neighbouring columns if they are unaligned, so they arrive with one row a lane."""
     lanes = length // vector
-    return gl.BlockedLayout([lanes if lines_are_columns else 1, vector], [32 // lanes, lanes], [1, 1], [1, 0])
+    lines = lanes if lines_are_columns and vector == 1 else 1
+    return gl.BlockedLayout([lines, vector], [32 // lanes, lanes], [1, 1], [1, 0])
 
 
 @gluon.jit
@@ -88,11 +89,9 @@ def store_lines(
     """Store block row k, or block column k if the lines are columns, with its zeros.
 
     Whole lines go out together, 128 bytes at a time. Storing block by block doubles the time for unaligned rows.
-    Unaligned columns of 16 lanes are wide enough as they lie in registers, which saves their change of layout.
     """
     GROUP: gl.constexpr = blocks[0].shape[1]
-    IN_PLACE: gl.constexpr = strides.lines_are_columns and strides.vector == 1 and GROUP == 16
-    SPAN: gl.constexpr = 1 if IN_PLACE else min(32 // GROUP, triton.next_power_of_2(BLOCKS))
+    SPAN: gl.constexpr = min(32 // GROUP, triton.next_power_of_2(BLOCKS))
     zero = gl.full([32, GROUP], 0, blocks[0].dtype, BY_ROW)
     zeros = (zero, zero, zero)
     if strides.lines_are_columns:

@@ -103,11 +103,14 @@ class Shared:
     def store(self, values):
         self.array[...] = values
 
+    def spoil(self):
+        self.array.view("u1")[...] = 255  # NaN in every floating-point type
+
     def index(self, index):
         return Shared(self.array[int(index)])
 
     def reinterpret(self, dtype, shape, layout):
-        return Shared(self.array.reshape(shape))
+        return Shared(self.array.view(numpy_dtype(dtype)).reshape(shape))
 
     def permute(self, order):
         return Shared(self.array.transpose(order))
@@ -116,8 +119,12 @@ class Shared:
         return Shared(self.array[(slice(None),) * dim + (slice(start, start + length),)])
 
 
-def allocate_shared_memory(dtype, shape, layout, values=np.nan):
-    return Shared(np.full(shape, values, object if isinstance(layout, MBarrierLayout) else numpy_dtype(dtype)))
+def allocate_shared_memory(dtype, shape, layout, values=None):
+    if isinstance(layout, MBarrierLayout):
+        return Shared(np.full(shape, None))
+    buffer = Shared(np.empty(shape, numpy_dtype(dtype)))
+    buffer.spoil() if values is None else buffer.store(values)
+    return buffer
 
 
 def async_load(*operands, **_):
@@ -126,7 +133,7 @@ def async_load(*operands, **_):
         return tma_load(*operands)
     buffer, pointer, mask = operands
     program.copies[-1].append((buffer, load(pointer, mask, 0)))
-    buffer.store(np.nan)
+    buffer.spoil()
 
 
 def wait_group(outstanding=0):
@@ -208,6 +215,7 @@ OPERATIONS = {
     "wait_group": wait_group,
     "init": lambda word, count: word.store(MBarrier(count)),
     "expect": lambda word, size: MBarrier.signal(word, 1, size),
+    "invalidate": lambda word: word.store(None),
     "arrive": MBarrier.signal,
     "wait": MBarrier.wait,
     "warp_specialize": warp_specialize,
@@ -248,6 +256,7 @@ PTX_HELPERS = {
     "load_acquire": lambda pointer: load(pointer, volatile=True),
     "store_relaxed": store,
     "follow_previous_launch": nothing,
+    "fence_async_global": nothing,
 }
 
 

@@ -87,8 +87,8 @@ class Route:
 
     @contextmanager
     def running(self):
-        if self.kernel == "hopper_update" and SM != 90:
-            pytest.skip("hopper_update is for sm_90")
+        if self.kernel.startswith("hopper") and SM != 90:
+            pytest.skip(f"{self.kernel} is for sm_90")
         with running(self.tier, self.config) as records:
             yield records
         assert all((self.kernel, self.tier) in record.kernels for record in records)
@@ -111,6 +111,7 @@ KERNEL_ROUTES = [
     Route("gluon", "two_q4_64", 60),
     Route("gluon", "one_q4_128", 100),
     Route("gluon", "ryuko_panel", 132),
+    Route("gluon", "hopper_panel", 292, config=GluonConfig(hopper_area=0)),
     Route("gluon", "split_update", 260, config=narrow(hopper_depth=1000)),
     Route("gluon", "hopper_update", 260, config=narrow(), label="128"),
     Route("gluon", "hopper_update", 260, config=narrow(tall_depth=1), label="256"),

@@ -1,0 +1,91 @@
+"""The pivot loop for a block column of 128 x 32, in a CTA of four warps with one row a lane.
+
+    warp 0     L00
+    warp 1     L10  L11            In block column c, warp c holds the diagonal tile, and tells the others what they
+    warp 2     L20  L21  L22       need of it. Those above it run the same instructions on entries that are never kept.
+    warp 3     L30  L31  L32  L33
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from gluon_kernels.compat import reinterpret
+from gluon_kernels.pivots import STRIP, factor_strip, minus_multiple, minus_products
+from gluon_kernels.registers import UNSWIZZLED, by_row, column_of, four_rows, side_by_side
+from gluon_kernels.shadow import TILE
+
+HEIGHT = gl.constexpr(128)
+WARPS = gl.constexpr(HEIGHT.value // 32)
+ROWS = gl.constexpr(by_row(HEIGHT.value))
+MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS.value, 1], [16, 8]))
+
+
+@gluon.jit
+def four_columns(block: gl.tensor, first: gl.constexpr) -> gl.tuple:
+    return [column_of(block, first + q) for q in (0, 1, 2, 3)]
+
+
+@gluon.jit
+def offer(exchange: gl.shared_memory_descriptor, columns: gl.tuple) -> None:
+    exchange.store(side_by_side([column[:, None] for column in columns]))
+
+
+@gluon.jit
+def from_warp(exchange: gl.shared_memory_descriptor, c: gl.tensor) -> gl.tuple:
+    """Give every lane the four columns that warp c offered, each as a row. The compiler adds the barrier."""
+    copied: gl.constexpr = gl.BlockedLayout([1, TILE, STRIP], [32, 1, 1], [WARPS, 1, 1], [2, 1, 0])
+    part = reinterpret(exchange, gl.float32, [WARPS, TILE, STRIP], UNSWIZZLED).index(c)
+    strip = part.load(gl.SliceLayout(0, copied))[None, :, :]
+    copies, _ = gl.broadcast(strip, gl.full([HEIGHT, TILE, STRIP], 0, gl.float32, copied))
+    return four_rows(copies)
+
+
+@gluon.jit
+def corner_minus_strip(corner: gl.tuple, beside: gl.tuple) -> gl.tuple:
+    """corner - beside besideᵀ, for 4 x 4 matrices of which every lane has a copy."""
+    for r in gl.static_range(STRIP):
+        corner = [minus_multiple(corner[q], beside[r], beside[r][q]) for q in (0, 1, 2, 3)]
+    return corner
+
+
+@gluon.jit
+def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
+    """Block column c of L. In warp c, lane k also gets pivot k.
+
+    A finished strip and the next corner travel together, so there is one barrier for four pivots. That corner still
+    lacks the strip's update, which every lane makes for itself.
+    """
+    # The buffers alternate, so that an exchange's barrier also ends the reads of the one before.
+    corners = [gl.allocate_shared_memory(gl.float32, [HEIGHT, STRIP], UNSWIZZLED) for _ in (0, 1)]
+    strips = [gl.allocate_shared_memory(gl.float32, [HEIGHT, STRIP], UNSWIZZLED) for _ in (0, 1)]
+    lane = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS)) % TILE
+    pivots = column_of(block, 0)
+    columns: gl.tuple = ()
+    offer(corners[0], four_columns(block, 0))
+    corner = [four_columns(row, 0) for row in from_warp(corners[0], c)]
+    for after in gl.static_range(STRIP, TILE + 1, STRIP):
+        parts, strip_pivots = factor_strip(corner, [(column,) for column in four_columns(block, after - STRIP)])
+        strip = [column[0] for column in parts]
+        if after < TILE:
+            offer(corners[after // STRIP % 2], four_columns(block, after))
+            offer(strips[after // STRIP % 2], strip)
+            corner = [four_columns(row, after) for row in from_warp(corners[after // STRIP % 2], c)]
+            multipliers = from_warp(strips[after // STRIP % 2], c)
+            corner = corner_minus_strip(corner, [four_columns(row, after) for row in multipliers])
+            block = minus_products(block, strip, multipliers)
+        columns += strip
+        for q in gl.static_range(STRIP):
+            pivots = gl.where(lane == after - STRIP + q, strip_pivots[q], pivots)
+    return side_by_side([column[:, None] for column in columns]), pivots
+
+
+@gluon.constexpr_function
+def swizzled(by_column: bool) -> gl.SwizzledSharedLayout:
+    """For float32 that is written in one layout and read in another, along rows or along columns."""
+    return gl.SwizzledSharedLayout(4, 1, 8, [0, 1] if by_column else [1, 0])
+
+
+@gluon.jit
+def relayout(block: gl.tensor, layout: gl.constexpr, BY_COLUMN: gl.constexpr) -> gl.tensor:
+    """`convert_layout` in one pass. The compiler's own saves shared memory, at the price of eight barriers."""
+    return gl.allocate_shared_memory(gl.float32, [HEIGHT, TILE], swizzled(BY_COLUMN), block).load(layout)
