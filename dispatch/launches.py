@@ -10,6 +10,7 @@ from dispatch.tuning import GluonConfig, TritonConfig
 
 LARGEST_WARP_LOCAL = 64
 LARGEST_CTA_LOCAL = 128
+SMALLEST_ALONE = 1536  # below it, a second form of `hopper_panel` gains too little to be worth compiling
 
 
 def gluon_launches(
@@ -30,18 +31,24 @@ def gluon_launches(
         return
 
     scratch = scratch_for(source)
-    in_blocks = device.sm == 90 and batch * n * n >= config.hopper_area
+    cohort = max(1, config.cohort_rows // n)
+    # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process.
+    hopper = device.sm == 90
+    in_blocks = hopper and n >= config.block_order and batch * n * n >= config.block_area
 
     def is_panel(columns: range) -> bool:
+        if in_blocks:
+            return len(columns) <= config.block_width
         return len(columns) <= config.panel_width or batch * len(columns) * (n - columns.start) <= config.panel_area
 
     def panel(current: torch.Tensor, columns: range) -> list[Launch]:
-        launch = launch_hopper_panel if in_blocks else launch_panel
-        return [launch(current, factor, info, scratch, columns, max(1, config.cohort_rows // n), chained)]
+        if in_blocks:
+            alone = n >= SMALLEST_ALONE and batch * (n - columns.start) <= config.alone_rows
+            return [launch_hopper_panel(current, factor, info, scratch, columns, cohort, alone)]
+        return [launch_panel(current, factor, info, scratch, columns, cohort, chained)]
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
-        # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process.
-        if device.sm == 90 and len(finished) >= config.hopper_depth:
+        if hopper and len(finished) >= config.hopper_depth:
             height = 256 if len(finished) >= config.tall_depth else 128
             return launch_hopper_update(current, factor, scratch, finished, columns, height)
         return launch_split_update(current, factor, scratch, finished, columns, chained)

@@ -32,8 +32,12 @@ class GluonConfig:
     panel_area: int = knob(1 << 23, 0, (0, 1 << 22, 1 << 23, 1 << 24, 1 << 25, 1 << 26))
     # A panel works on as many matrices together as have this many rows between them.
     cohort_rows: int = knob(1 << 15, 1, (1 << 14, 1 << 15, 1 << 16, 1 << 17, 1 << 19))
-    # On sm_90, panels run on `hopper_panel` from this many elements in the batch.
-    hopper_area: int = knob(1 << 40, 0, (0, 1 << 40))
+    # On sm_90, `hopper_panel` takes over from this n and this batch x n², in panels of at most `block_width` columns.
+    block_order: int = knob(384, 1, (1, 384, 1 << 30))
+    block_area: int = knob(1 << 24, 0, (0, 1 << 24, 1 << 26))
+    block_width: int = knob(8192, 256, (2048, 4096, 8192))
+    # Up to this batch x rows, each of its CTAs has an SM to itself.
+    alone_rows: int = knob(1 << 14, 0, (0, 1 << 13, 1 << 14, 1 << 15))
     # On sm_90, the depths from which an update runs on `hopper_update`, and from which that takes tiles of 256 rows.
     hopper_depth: int = knob(1, 1, (1, 512))
     tall_depth: int = knob(4096, 1, (1024, 2048, 4096, 8192))

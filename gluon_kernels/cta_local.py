@@ -3,12 +3,7 @@
 For each block column c of 32, from the left,
 
     A[:,c] := A[:,c] - Σ L[:,k] L[c,k]ᵀ        on tensor cores, from a shadow that stays in shared memory
-    L[:,c] := A[:,c] L[c,c]⁻ᵀ                  in the same pivot loop that factors A[c,c]
-
-    warp 0     L00
-    warp 1     L10  L11            Warp c holds the diagonal tile, and tells the others what they need of it.
-    warp 2     L20  L21  L22       Those above it run the same instructions on entries that are never kept.
-    warp 3     L30  L31  L32  L33
+    L[:,c] := A[:,c] L[c,c]⁻ᵀ                  in the same pivot loop that factors A[c,c]: see `tall`
 
 There is no scratch, and nothing waits for another CTA. A block column is read before it is written, so the factor
 may replace the source.
@@ -50,7 +45,7 @@ def one_q4_128(
     rows = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
     diagonal = gl.load(SOURCE + offsets(source, gl.program_id(0), rows, rows), rows < n, other=1.0)
     upcoming = load_block_column(SOURCE, source, n, gl.to_tensor(0))
-    unscale = reciprocal(scale_for(diagonal))  #T load
+    unscale = reciprocal(scale_for(diagonal))
     scales = gl.allocate_shared_memory(gl.float32, [HEIGHT], gl.SwizzledSharedLayout(1, 1, 1, [0]), scale_for(diagonal))
     scales_by_tile = reinterpret(scales, gl.float32, [WARPS, TILE], scales.layout)
     shadow = gl.allocate_shared_memory(gl.float16, [2 * (WARPS - 1), HEIGHT, TILE], SWIZZLED)
@@ -63,9 +58,9 @@ def one_q4_128(
         for k in range(c):
             left = [shadow.index(2 * k + part) for part in (0, 1)]
             block -= split_product(left, [tiles.index((2 * k + part) * WARPS + c) for part in (0, 1)], MMA)
-        upcoming = load_block_column(SOURCE, source, n, c + 1)  # travels during the pivot loop  #T products
+        upcoming = load_block_column(SOURCE, source, n, c + 1)  # travels during the pivot loop
 
-        finished, pivots = factor_tall(relayout(block, ROWS, False), c)  #T factor
+        finished, pivots = factor_tall(relayout(block, ROWS, False), c)
         failure = gl.where(rows // TILE == c, failing_minor(pivots * unscale * unscale, rows, n), failure)
         if (c + 1) * TILE < n:
             split_into((shadow.index(2 * c), shadow.index(2 * c + 1)), finished)
@@ -74,7 +69,7 @@ def one_q4_128(
         finished = gl.where(columns[None, :] <= rows[:, None], finished * unscale[:, None], 0.0)
         layout: gl.constexpr = coalesced(HEIGHT, TILE, factor.lines_are_columns, factor.vector)
         where, mask, _ = locate(factor, n, c, layout)
-        gl.store(FACTOR + where, relayout(finished, layout, factor.lines_are_columns), mask)  #T park
+        gl.store(FACTOR + where, relayout(finished, layout, factor.lines_are_columns), mask)
 
     first_failure = gl.min(failure, 0)
     gl.store(INFO + gl.program_id(0), gl.where(first_failure == NO_FAILURE, 0, first_failure))

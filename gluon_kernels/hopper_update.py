@@ -14,13 +14,7 @@ for each other, so they drift apart, and one multiplies while the other adds. Ea
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from gluon_kernels import Launch
@@ -30,10 +24,7 @@ from gluon_kernels.prepare import Scratch
 from gluon_kernels.shadow import SWIZZLED, TILE, load_scaled, shadow_rows, store_unscaled
 from gluon_kernels.strided import Strides
 from gluon_kernels.update_tiles import locate_tile, tile_update
-
-SLAB = gl.constexpr(64)
-WIDTH = gl.constexpr(128)
-MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH.value, 16]))
+from gluon_kernels.warpgroup import SLAB, WGMMA, WIDTH, new_barriers, slab_product
 
 
 @gluon.jit
@@ -54,16 +45,9 @@ def copy_steps(ring: gl.tuple, task: gl.tuple, SHADOW: tma.tensor_descriptor) ->
 
 
 @gluon.jit
-def slab_product(buffers: gl.shared_memory_descriptor, stage_start: gl.tensor, slab: gl.constexpr) -> gl.tensor:
-    """From zero and small terms first, for the reason given at `split_product`."""
-    right_high, right_low = [buffers.index(stage_start + part).permute([1, 0]) for part in (0, 1)]
-    pair = stage_start + 2 + slab // 2 * 2
-    left_high, left_low = [buffers.index(pair + part).slice(slab % 2 * SLAB, SLAB) for part in (0, 1)]
-    product = gl.full([SLAB, WIDTH], 0, gl.float32, MMA)
-    product = warpgroup_mma(left_low, right_high, product, use_acc=False, is_async=True)
-    product = warpgroup_mma(left_high, right_low, product, is_async=True)
-    product = warpgroup_mma(left_high, right_high, product, is_async=True)
-    return warpgroup_mma_wait(0, [product])
+def stage_product(buffers: gl.shared_memory_descriptor, stage_start: gl.tensor, slab: gl.constexpr) -> gl.tensor:
+    left = [buffers.index(stage_start + 2 + slab // 2 * 2 + part) for part in (0, 1)]
+    return slab_product(left, [buffers.index(stage_start + part) for part in (0, 1)], slab % 2)
 
 
 @gluon.jit
@@ -77,14 +61,14 @@ def multiply_steps(
     top = i * TILE + FIRST_SLAB * SLAB
     totals: gl.tuple = ()
     for slab in gl.static_range(SLABS):
-        totals += (load_scaled(SOURCE, source, SCALES, member, n, top + slab * SLAB, j * TILE, (SLAB, WIDTH), MMA),)
+        totals += (load_scaled(SOURCE, source, SCALES, member, n, top + slab * SLAB, j * TILE, (SLAB, WIDTH), WGMMA),)
 
     for step in range(first - start):
         stage = step % STAGES
         mbarrier.wait(filled.index(stage), step // STAGES % 2)
         updated: gl.tuple = ()
         for slab in gl.static_range(SLABS):
-            updated += (totals[slab] - slab_product(buffers, stage * (buffers.shape[0] // STAGES), FIRST_SLAB + slab),)
+            updated += (totals[slab] - stage_product(buffers, stage * (buffers.shape[0] // STAGES), FIRST_SLAB + slab),)
         totals = updated
         mbarrier.arrive(drained.index(stage))
 
@@ -106,11 +90,7 @@ def hopper_update(
     member, i, j = locate_tile(n, first, last, HEIGHT, WIDTH)
     if j * TILE < i * TILE + HEIGHT:
         buffers = gl.allocate_shared_memory(gl.float16, [STAGES * BUFFERS, WIDTH, TILE], SWIZZLED)
-        filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-        drained = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-        for stage in gl.static_range(STAGES):
-            mbarrier.init(filled.index(stage), 1)
-            mbarrier.init(drained.index(stage), 2)
+        filled, drained = new_barriers(STAGES, 1), new_barriers(STAGES, 2)
         fence_async_shared()  # orders the barriers' first state before the copy engine's first arrival
         ring, task = (buffers, filled, drained), (member, n, i, j, start, first)
         gl.warp_specialize(

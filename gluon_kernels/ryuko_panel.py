@@ -48,7 +48,6 @@ from gluon_kernels.shadow import (
 from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, strides_of
 
 MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8]))
-REGISTERS = 168  # lets 12 warps share an SM; uncapped, the assembler takes 255 and large batches lose a fifth
 
 
 @gluon.jit
@@ -158,6 +157,6 @@ def launch_panel(
     batch, n, _ = source.shape
     first, last, tiles = (triton.cdiv(edge, TILE.value) for edge in (columns.start, columns.stop, n))
     arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
-    sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first, last=last, num_warps=1, maxnreg=REGISTERS)
+    sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first, last=last, num_warps=1)
     programs = batch * (1 + tiles_in_panel(tiles - first - 1, last - first))
     return ryuko_panel, programs, arguments | scratch._asdict() | sizes | chaining(chained)

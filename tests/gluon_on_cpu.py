@@ -24,6 +24,16 @@ LONGEST_WAIT = 10_000
 program = types.SimpleNamespace()
 
 
+class Partition(threading.local):
+    """What the warps that run one function have to themselves."""
+
+    def __init__(self):
+        self.copies = [[]]
+
+
+partition = Partition()
+
+
 def numpy_dtype(dtype):
     return np.dtype(DTYPES[dtype] if isinstance(dtype, gl.dtype) else dtype)
 
@@ -83,8 +93,8 @@ def store(pointer, values, mask=None, **_):
 
 
 def atomic(combine):
-    def operation(pointer, *operands, **_):
-        old = load(pointer)
+    def operation(pointer, *operands, sem=None):
+        old = load(pointer, volatile=sem == "acquire")
         store(pointer, combine(old, *operands))
         return old
 
@@ -132,13 +142,13 @@ def async_load(*operands, **_):
     if not isinstance(operands[0], Shared):
         return tma_load(*operands)
     buffer, pointer, mask = operands
-    program.copies[-1].append((buffer, load(pointer, mask, 0)))
+    partition.copies[-1].append((buffer, load(pointer, mask, 0)))
     buffer.spoil()
 
 
 def wait_group(outstanding=0):
-    while len(program.copies) > outstanding + 1:
-        for buffer, values in program.copies.pop(0):
+    while len(partition.copies) > outstanding + 1:
+        for buffer, values in partition.copies.pop(0):
             buffer.store(values)
 
 
@@ -181,11 +191,10 @@ def warpgroup_mma(a, b, total, use_acc=True, is_async=False):
 def warp_specialize(partitions, warps, registers):
     def work(function, arguments):
         with np.errstate(all="ignore"):
-            function(*arguments)
+            return function(*arguments)
 
     with ThreadPoolExecutor(len(partitions)) as threads:
-        for future in [threads.submit(work, *partition) for partition in partitions]:
-            future.result()
+        return [future.result() for future in [threads.submit(work, *each) for each in partitions]][0]
 
 
 def rsqrt(x):
@@ -211,7 +220,7 @@ OPERATIONS = {
     "allocate_shared_memory": allocate_shared_memory,
     "async_load": async_load,
     "async_copy_global_to_shared": async_load,
-    "commit_group": lambda: program.copies.append([]),
+    "commit_group": lambda: partition.copies.append([]),
     "wait_group": wait_group,
     "init": lambda word, count: word.store(MBarrier(count)),
     "expect": lambda word, size: MBarrier.signal(word, 1, size),
@@ -323,5 +332,5 @@ def run(kernel, *, grid, warmup, **given):
     program.count, program.warps = grid[0], given["num_warps"]
     with np.errstate(all="ignore"):
         for index in reversed(range(program.count)):
-            program.id, program.polls, program.copies = index, 0, [[]]
+            program.id, program.polls, partition.copies = index, 0, [[]]
             function(*arguments)

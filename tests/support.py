@@ -111,7 +111,7 @@ KERNEL_ROUTES = [
     Route("gluon", "two_q4_64", 60),
     Route("gluon", "one_q4_128", 100),
     Route("gluon", "ryuko_panel", 132),
-    Route("gluon", "hopper_panel", 292, config=GluonConfig(hopper_area=0)),
+    Route("gluon", "hopper_panel", 292, config=GluonConfig(block_order=1, block_area=0)),
     Route("gluon", "split_update", 260, config=narrow(hopper_depth=1000)),
     Route("gluon", "hopper_update", 260, config=narrow(), label="128"),
     Route("gluon", "hopper_update", 260, config=narrow(tall_depth=1), label="256"),

@@ -1,0 +1,155 @@
+"""Finish a 128 x 128 block from which all earlier blocks have been subtracted. For `hopper_panel`.
+
+The block waits in shared memory as four block columns. Each in turn is finished in registers, one row a lane,
+
+    L[:,c] := A[:,c] L[c,c]⁻ᵀ                  in a diagonal block, by the pivot loop that also factors A[c,c]
+    A[:,d] := A[:,d] - L[:,c] L[d,c]ᵀ          for d > c, on tensor cores
+
+and parked in its old place, so that the caller's copy is written when nothing waits any more. L[c,c] and L[d,c] are
+tiles of the diagonal block. Its owner leaves the first in a mailbox and the others in the shadow, and the blocks
+below follow it one step behind. An arrival at `stored[c]` says that step c's stores may be published.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from gluon_kernels.compat import async_load, barrier, reinterpret
+from gluon_kernels.mail import mailbox
+from gluon_kernels.pivots import failing_minor, for_solving, solve_rows
+from gluon_kernels.registers import UNSWIZZLED
+from gluon_kernels.schedule import COUNTER_STRIDE, report
+from gluon_kernels.shadow import SWIZZLED, TILE, shadow_pointers, split_into, split_product
+from gluon_kernels.strided import Strides, coalesced, indices, offsets, whole_vectors
+from gluon_kernels.tall import HEIGHT, MMA, ROWS, WARPS, factor_tall, swizzled
+
+HALF = gl.constexpr(HEIGHT.value // 2)
+
+
+@gluon.jit
+def new_parts() -> gl.tuple:
+    """For the high and the low part of a block column."""
+    return [gl.allocate_shared_memory(gl.float16, [HEIGHT, TILE], SWIZZLED) for _ in (0, 1)]
+
+
+@gluon.jit
+def parked(block: gl.shared_memory_descriptor, c: gl.tensor, factor: Strides) -> gl.shared_memory_descriptor:
+    """The place of block column c, arranged like the factor's lines."""
+    return reinterpret(block.index(c), gl.float32, [HEIGHT, TILE], swizzled(factor.lines_are_columns))
+
+
+@gluon.jit
+def subtract(column: gl.shared_memory_descriptor, left: gl.tuple, right: gl.tuple, d: gl.tensor) -> None:
+    """column := column - left right[d]ᵀ"""
+    tile = [reinterpret(part, gl.float16, [WARPS, TILE, TILE], SWIZZLED).index(d) for part in right]
+    column.store(column.load(MMA) - split_product(left, tile, MMA))
+
+
+@gluon.jit
+def store_parts(
+    parts: gl.tuple, SHADOW: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor
+) -> None:
+    """Put block column k in the shadow, from tile i down, as far as it is below the diagonal tile."""
+    rows, pointers = shadow_pointers(SHADOW, member, n, i, k, HEIGHT)
+    values = [parts[part].load(pointers[part].type.layout) for part in (0, 1)]
+    for part in gl.static_range(2):
+        gl.store(pointers[part], values[part], (rows >= (k + 1 - i) * TILE) & (rows < n - i * TILE))
+
+
+@gluon.jit
+def factor_diagonal(
+    block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
+    factor: Strides, unscale: gl.tensor, INFO: gl.tensor, count: gl.tensor,
+) -> None:  # fmt: skip
+    """`count` block columns are inside the matrix."""
+    member, n, _, j, _ = task
+    SHADOW, MAIL, _ = scratch
+    rows, columns = indices(HEIGHT, TILE, ROWS)
+    own = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
+    pivots = gl.full([HEIGHT], 1, gl.float32, gl.SliceLayout(1, ROWS))
+    followed = j * TILE + HEIGHT < n
+    parts = new_parts()
+    for c in range(count):
+        finished, tile_pivots = factor_tall(block.index(c).load(ROWS), c)
+        pivots = gl.where(own // TILE == c, tile_pivots, pivots)
+        if followed:
+            words = for_solving(finished, tile_pivots).to(gl.uint32, bitcast=True)
+            gl.store(mailbox(MAIL, member, n, j + c, j + c) + columns * TILE + rows % TILE, words, rows // TILE == c)
+        if c + 1 < count:
+            split_into(parts, finished)
+            if followed:
+                store_parts(parts, SHADOW, member, n, j, j + c)
+        barrier()  # orders every lane's stores before the one lane's arrival
+        mbarrier.arrive(stored.index(c))
+        parked(block, c, factor).store(gl.where(columns <= rows - c * TILE, finished * unscale[:, None], 0.0))
+        for d in range(c + 1, count):
+            if d * TILE < HALF:
+                subtract(block.index(d), parts, parts, d)
+            else:  # the upper half is above the diagonal
+                subtract(block.index(d).slice(HALF, HALF), [part.slice(HALF, HALF) for part in parts], parts, d)
+    report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, j * TILE + own, n), 0))
+
+
+@gluon.jit
+def solve_below(
+    block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
+    factor: Strides, unscale: gl.tensor,
+) -> None:  # fmt: skip
+    member, n, i, j, _ = task
+    SHADOW, MAIL, PROGRESS = scratch
+    lines, along = indices(TILE, TILE, gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0]))
+    l_kk, l_jk, l_ik = gl.allocate_shared_memory(gl.uint32, [TILE, TILE], UNSWIZZLED), new_parts(), new_parts()
+    ready = j
+    for c in range(WARPS):
+        k = j + c
+        while ready <= k:  # one lane loads, and the compiler shares the value across a barrier
+            ready = gl.atomic_add(PROGRESS + j * COUNTER_STRIDE, 0, sem="acquire")
+        async_load(l_kk, mailbox(MAIL, member, n, k, k) + lines * TILE + along, None, cache_modifier=".cg")
+        async_copy.commit_group()
+        rows, pointers = shadow_pointers(SHADOW, member, n, j, k, HEIGHT)
+        for part in gl.static_range(2):
+            async_load(l_jk[part], pointers[part], rows >= (c + 1) * TILE, cache_modifier=".cg")
+        async_copy.commit_group()
+        unsolved = block.index(c).load(ROWS)
+        async_copy.wait_group(1)
+        barrier()  # every lane's share of l_kk has arrived
+        solved = solve_rows(unsolved, reinterpret(l_kk, gl.float32, [TILE, TILE], UNSWIZZLED))
+        split_into(l_ik, solved)
+        parked(block, c, factor).store(solved * unscale[:, None])
+        async_copy.wait_group(0)
+        barrier()  # and of l_jk
+        store_parts(l_ik, SHADOW, member, n, i, k)
+        barrier()  # orders every lane's stores before the one lane's arrival
+        mbarrier.arrive(stored.index(c))
+        for d in range(c + 1, WARPS):
+            subtract(block.index(d), l_ik, l_jk, d)
+
+
+@gluon.jit
+def locate(
+    FACTOR: gl.tensor, strides: Strides, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor
+) -> gl.tuple:
+    """Coalesced pointers to the block column from tile (i, j) down, and which of them are inside the matrix."""
+    rows, columns = indices(HEIGHT, TILE, coalesced(HEIGHT, TILE, strides.lines_are_columns, strides.vector))
+    n = whole_vectors(n, strides)
+    corner = FACTOR + offsets(strides, member, i * TILE, j * TILE)
+    return corner + offsets(strides, gl.to_tensor(0), rows, columns), (rows < n - i * TILE) & (columns < n - j * TILE)
+
+
+@gluon.jit
+def finish_block(
+    block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
+    FACTOR: gl.tensor, factor: Strides, unscale: gl.tensor, INFO: gl.tensor, count: gl.tensor,
+) -> None:  # fmt: skip
+    member, n, i, j, _ = task
+    if i == j:
+        factor_diagonal(block, stored, task, scratch, factor, unscale, INFO, count)
+    else:
+        solve_below(block, stored, task, scratch, factor, unscale)
+        for c in range(gl.minimum(WARPS, gl.cdiv(n, TILE) - i)):
+            mirror, inside = locate(FACTOR, factor, member, n, j, i + c)
+            gl.store(mirror, 0.0, inside, eviction_policy="evict_first")
+    for c in range(count):
+        pointers, mask = locate(FACTOR, factor, member, n, i, j + c)
+        gl.store(pointers, parked(block, c, factor).load(pointers.type.layout), mask, eviction_policy="evict_first")
