@@ -6,11 +6,21 @@ from typing import Any
 import torch
 
 Launch = tuple[Any, int, dict[str, Any]]  # kernel, programs, arguments
+RESERVED = "reserved_shared"  # among the arguments, but for neither the kernel nor its compiler
 
 
 def is_descriptor(argument: object) -> bool:
     """A TMA descriptor, whose tensor is its `base`."""
     return hasattr(argument, "block_shape")
+
+
+def reserving(launch: Launch, shared_bytes: int) -> Launch:
+    """The same machine code, started with at least this much shared memory, so that fewer CTAs share an SM.
+
+    More than 48 KiB is legal only for a kernel that needs more than 48 KiB itself.
+    """
+    kernel, programs, arguments = launch
+    return kernel, programs, arguments | {RESERVED: shared_bytes}
 
 
 def factor_blocked(

@@ -25,7 +25,7 @@ class Capabilities:
         return int(self.arch.removeprefix("sm_")) if self.backend == "cuda" else 0
 
 
-KERNEL_MODULES = {"gluon": "gluon_kernels.hopper_update", "triton": "triton_kernels.cholesky.update"}
+KERNEL_MODULES = {"gluon": "gluon_kernels.hopper_panel", "triton": "triton_kernels.cholesky.update"}
 
 
 def one_line(error: BaseException) -> str:

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITCallable, mangle_type
 
-from dispatch.blocked import Launch, is_descriptor
+from dispatch.blocked import RESERVED, Launch, is_descriptor
 from dispatch.capabilities import Capabilities
 from dispatch.problem import ALIGNMENT
 
@@ -97,7 +97,7 @@ def variant_of(launch: Launch) -> Variant:
             yield type_of(value, (parameter.num,), not parameter.do_not_specialize)
 
     types = tuple(parameter_types())
-    options = {name: value for name, value in arguments.items() if name not in kernel.arg_names}
+    options = {name: value for name, value in arguments.items() if name not in (*kernel.arg_names, RESERVED)}
     return Variant(kernel, types, tuple(constants), tuple(aligned), tuple(options.items()))
 
 
@@ -158,13 +158,15 @@ def load(launches: Sequence[Launch], device: torch.device, capabilities: Capabil
     return kernels
 
 
-def starter(compiled: CompiledKernel, programs: int, capabilities: Capabilities) -> tuple[Any, tuple[Any, ...]]:
+def starter(compiled: CompiledKernel, launch: Launch, capabilities: Capabilities) -> tuple[Any, tuple[Any, ...]]:
     """A function that starts the kernel, and what it takes before the kernel's arguments. Tensors are addresses."""
+    _, programs, given = launch
     if capabilities.triton not in LAUNCHER_KNOWN:
         ordinary = compiled[programs, 1, 1]
         return lambda stream, *arguments: ordinary(*arguments, stream=stream), (STREAM,)
     run, where = compiled.run, (programs, 1, 1, STREAM, compiled.function)
-    no_hooks = (compiled.packed_metadata, None, None, None)
+    warps, ctas, shared = compiled.packed_metadata
+    no_hooks = ((warps, ctas, max(shared, given.get(RESERVED, 0))), None, None, None)
     if capabilities.triton == (3, 6) and capabilities.sm and not (run.global_scratch_size or run.profile_scratch_size):
         # All that `run` adds to its C function is scratch, and finding that none is needed takes a tenth of a call.
         return run.launch, (*where, run.launch_cooperative_grid, run.launch_pdl, None, None, *no_hooks)

@@ -28,9 +28,9 @@ def plan_into(A: torch.Tensor, out: torch.Tensor, options: Options) -> Plan | No
     op, upper, precision, tier = options
     shape, source = A.shape, placement_of(A)
     target = source if out is A else placement_of(out)
-    if target is None or out.is_neg() or member_stride(shape, target[0]) is None:
+    if target is None or (len(shape) > 3 and member_stride(shape, target[0]) is None):
         return None
-    if out is not A and overlap(A, source, out, target):
+    if out is not A and (out.is_neg() or overlap(A, source, out, target)):
         return None
     return plan_for(op, shape, A.dtype, A.device, source, target, upper, precision, tier)
 
@@ -70,7 +70,7 @@ def takes_info(out_info: torch.Tensor, A: torch.Tensor, out: torch.Tensor) -> bo
     """Whether it lies as a new `info` would, apart from the matrices. An empty one may be waiting to be resized."""
     if type(out_info) is not torch.Tensor or out_info.is_neg() or not out_info.numel():
         return False
-    if out_info.untyped_storage() in (A.untyped_storage(), out.untyped_storage()):
+    if torch._C._is_alias_of(out_info, A) or (out is not A and torch._C._is_alias_of(out_info, out)):
         return False
     return out_info.is_contiguous() and out_info.data_ptr() % ALIGNMENT == 0
 

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import torch
 
-from dispatch.blocked import Launch, factor_blocked
+from dispatch.blocked import Launch, factor_blocked, reserving
 from dispatch.capabilities import Capabilities
 from dispatch.tuning import GluonConfig, TritonConfig
 
 LARGEST_WARP_LOCAL = 64
 LARGEST_CTA_LOCAL = 128
-SMALLEST_ALONE = 1536  # below it, a second form of `hopper_panel` gains too little to be worth compiling
+# Shared memory that a CTA reserves to keep others off an SM of 228 KiB. Neighbours slow the chain of pivots.
+ONE_A_SM = 120 << 10
+FOUR_A_SM = 48 << 10  # a warp for each scheduler
 
 
 def gluon_launches(
@@ -43,9 +45,11 @@ def gluon_launches(
 
     def panel(current: torch.Tensor, columns: range) -> list[Launch]:
         if in_blocks:
-            alone = n >= SMALLEST_ALONE and batch * (n - columns.start) <= config.alone_rows
-            return [launch_hopper_panel(current, factor, info, scratch, columns, cohort, alone)]
-        return [launch_panel(current, factor, info, scratch, columns, cohort, chained)]
+            launch = launch_hopper_panel(current, factor, info, scratch, columns, cohort)
+            return [reserving(launch, ONE_A_SM) if batch * n <= config.alone_rows else launch]
+        launch = launch_panel(current, factor, info, scratch, columns, cohort, chained)
+        spaced = device.sm // 10 in (9, 10) and batch * n * n <= config.spaced_area
+        return [reserving(launch, FOUR_A_SM) if spaced else launch]
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
         if hopper and len(finished) >= config.hopper_depth:

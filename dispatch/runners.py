@@ -68,10 +68,9 @@ def native_runner(
     slots = {id(value): slot for slot, value in enumerate([compiler.STREAM, *operands, *scratch])}
     others: list[Any] = []
     steps = []
-    for (kernel, programs, arguments), compiled in zip(
-        launches, compiler.load(launches, device, capabilities), strict=True
-    ):
-        start, header = compiler.starter(compiled, programs, capabilities)
+    for launch, compiled in zip(launches, compiler.load(launches, device, capabilities), strict=True):
+        kernel, _, arguments = launch
+        start, header = compiler.starter(compiled, launch, capabilities)
         picks = []
         for value in (*header, *(arguments[name] for name in kernel.arg_names)):
             if id(value) in slots:

@@ -46,6 +46,7 @@ def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     for hopper_depth, tall_depth in ((1000, 1000), (1, 1000), (1, 1)):
         config = GluonConfig(panel_width=256, panel_area=0, hopper_depth=hopper_depth, tall_depth=tall_depth)
         yield Sample("gluon", plain_problem(2, 512, torch.float32, where), config)
+    yield Sample("gluon", plain_problem(2, 512, torch.float32, where), GluonConfig(block_area=0))
     for dtype in (torch.float32, torch.float64):
         yield Sample("triton", plain_problem(5, 3, dtype, where), TritonConfig())
         tuned = tuning.config_for("triton", plain_problem(1, 16384, dtype, where), device)

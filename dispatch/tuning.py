@@ -29,15 +29,17 @@ def knob(default: int, least: int, tried: tuple[int, ...]) -> Any:
 class GluonConfig:
     # Columns make one panel if there are at most `panel_width`, or if batch x rows x columns is at most `panel_area`.
     panel_width: int = knob(512, 256, (256, 512, 1024, 2048))
-    panel_area: int = knob(1 << 23, 0, (0, 1 << 22, 1 << 23, 1 << 24, 1 << 25, 1 << 26))
+    panel_area: int = knob(1 << 24, 0, (0, 1 << 22, 1 << 23, 1 << 24, 1 << 25, 1 << 26))
     # A panel works on as many matrices together as have this many rows between them.
     cohort_rows: int = knob(1 << 15, 1, (1 << 14, 1 << 15, 1 << 16, 1 << 17, 1 << 19))
+    # Up to this batch x n², only four warps of `ryuko_panel` share an SM, on sm_90 and sm_100.
+    spaced_area: int = knob(5 << 21, 0, (0, 5 << 21, 1 << 25))
     # On sm_90, `hopper_panel` takes over from this n and this batch x n², in panels of at most `block_width` columns.
     block_order: int = knob(384, 1, (1, 384, 1 << 30))
     block_area: int = knob(1 << 24, 0, (0, 1 << 24, 1 << 26))
     block_width: int = knob(8192, 256, (2048, 4096, 8192))
     # Up to this batch x rows, each of its CTAs has an SM to itself.
-    alone_rows: int = knob(1 << 14, 0, (0, 1 << 13, 1 << 14, 1 << 15))
+    alone_rows: int = knob(3 << 12, 0, (0, 3 << 12, 3 << 13))
     # On sm_90, the depths from which an update runs on `hopper_update`, and from which that takes tiles of 256 rows.
     hopper_depth: int = knob(1, 1, (1, 512))
     tall_depth: int = knob(4096, 1, (1024, 2048, 4096, 8192))

@@ -33,6 +33,7 @@ from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, 
 from gluon_kernels.tall import HEIGHT, ROWS, WARPS
 from gluon_kernels.warpgroup import SLAB, WGMMA, new_barriers, retire, slab_product
 
+STAGES = gl.constexpr(3)
 # Two CTAs of two warpgroups share an SM. The fifth warp's group hands all but 24 registers to the one that computes.
 REGISTERS = 128
 HELPER_REGISTERS = gl.constexpr(24)
@@ -73,7 +74,6 @@ def copy_steps(ring: gl.tuple, task: gl.tuple, BLOCKS: tma.tensor_descriptor, PR
     """`filled` orders a stage's copies before its products, and `drained` its products before the next copies."""
     buffers, filled, drained = ring
     member, n, i, j, first = task
-    STAGES: gl.constexpr = filled.shape[0]
     ready = first
     for k in range(first, j):
         if ready <= k:
@@ -90,7 +90,6 @@ def copy_steps(ring: gl.tuple, task: gl.tuple, BLOCKS: tma.tensor_descriptor, PR
 def multiply_steps(ring: gl.tuple, task: gl.tuple, slabs: gl.tuple) -> gl.tuple:
     buffers, filled, drained = ring
     _, n, i, j, first = task
-    STAGES: gl.constexpr = filled.shape[0]
     top, bottom = slabs
     for k in range(first, j):
         mbarrier.wait(filled.index(k % STAGES), (k - first) // STAGES % 2)
@@ -129,7 +128,7 @@ def hopper_panel(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
     SHADOW: gl.tensor, MAIL: gl.tensor, SCALES: gl.tensor, PROGRESS: gl.tensor, TICKETS: gl.tensor,
     BLOCKS: tma.tensor_descriptor, batch: gl.tensor, cohort: gl.tensor, n: gl.tensor, first: gl.tensor,
-    STAGES: gl.constexpr, CHAINED: gl.constexpr,
+    CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """Factor tile columns from `first` on, from which all earlier columns have been subtracted. BLOCKS is SHADOW."""
     filled, drained, stored = new_barriers(STAGES, 1), new_barriers(STAGES, 1), new_barriers(WARPS, 1)
@@ -163,18 +162,14 @@ def hopper_panel(
 
 
 def launch_hopper_panel(
-    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, scratch: Scratch, columns: range, cohort: int,
-    alone: bool,
-) -> Launch:  # fmt: skip
-    """Factor `columns`, which start at a multiple of 128, and every row below them.
-
-    `alone` doubles the ring, so that a CTA has an SM to itself and no neighbour slows its pivots.
-    """
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, scratch: Scratch, columns: range, cohort: int
+) -> Launch:
+    """Factor `columns`, which start at a multiple of 128, and every row below them."""
     batch, n, _ = source.shape
     first, last, blocks = (triton.cdiv(edge, HEIGHT.value) for edge in (columns.start, columns.stop, n))
     arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
     shadow = TensorDescriptor.from_tensor(scratch.SHADOW, [HEIGHT.value, TILE.value], SWIZZLED.value)
-    sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first * WARPS.value, STAGES=6 if alone else 3)
+    sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first * WARPS.value)
     options = dict(num_warps=WARPS.value, maxnreg=REGISTERS) | chaining(True)
     programs = batch * tiles_in_panel(blocks - first, last - first)
     return hopper_panel, programs, arguments | scratch._asdict() | dict(BLOCKS=shadow) | sizes | options

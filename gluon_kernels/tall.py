@@ -1,9 +1,9 @@
 """The pivot loop for a block column of 128 x 32, in a CTA of four warps with one row a lane.
 
-    warp 0     L00
-    warp 1     L10  L11            In block column c, warp c holds the diagonal tile, and tells the others what they
-    warp 2     L20  L21  L22       need of it. Those above it run the same instructions on entries that are never kept.
-    warp 3     L30  L31  L32  L33
+warp 0     L00
+warp 1     L10  L11            In block column c, warp c holds the diagonal tile, and tells the others what they
+warp 2     L20  L21  L22       need of it. Those above it run the same instructions on entries that are never kept.
+warp 3     L30  L31  L32  L33
 """
 
 from triton.experimental import gluon

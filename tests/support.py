@@ -106,12 +106,17 @@ def narrow(**numbers):
     return GluonConfig(panel_width=256, panel_area=0, cohort_rows=520, **numbers)
 
 
+def in_blocks(**numbers):
+    return GluonConfig(block_order=1, block_area=0, cohort_rows=620, **numbers)
+
+
 KERNEL_ROUTES = [
     Route("gluon", "four_q4", 28),
     Route("gluon", "two_q4_64", 60),
     Route("gluon", "one_q4_128", 100),
     Route("gluon", "ryuko_panel", 132),
-    Route("gluon", "hopper_panel", 292, config=GluonConfig(block_order=1, block_area=0)),
+    Route("gluon", "hopper_panel", 292, config=in_blocks()),
+    Route("gluon", "hopper_panel", 300, config=in_blocks(block_width=256, alone_rows=0), label="halved"),
     Route("gluon", "split_update", 260, config=narrow(hopper_depth=1000)),
     Route("gluon", "hopper_update", 260, config=narrow(), label="128"),
     Route("gluon", "hopper_update", 260, config=narrow(tall_depth=1), label="256"),

@@ -13,6 +13,7 @@ from dispatch.survey import Sample, distinct_jobs, everyday
 from tests.support import python
 
 GLUON = {"four_q4", "two_q4_64", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
+HOPPER = {"hopper_panel", "hopper_update"}
 PORTABLE = {(name, dtype) for name in ("factor_block", "solve_below", "dot_update") for dtype in ("float32", "float64")}
 
 
@@ -21,7 +22,7 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     result = python("tools/probe.py", "--arch", arch, "--json", "--require", "gluon")
     report = json.loads(result.stdout)
     gluon, triton, _ = report["targets"][0]["tiers"]
-    expected = set() if arch in ("sm_75", "gfx942") else GLUON | ({"hopper_update"} if arch == "sm_90" else set())
+    expected = set() if arch in ("sm_75", "gfx942") else GLUON | (HOPPER if arch == "sm_90" else set())
     assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
     assert {kernel["name"] for kernel in gluon["kernels"]} == expected
     assert {(kernel["name"], kernel["dtype"]) for kernel in triton["kernels"]} == PORTABLE

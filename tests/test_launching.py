@@ -18,7 +18,6 @@ from tests.support import narrow, python
 H100 = Capabilities("cuda", "sm_90", triton=(3, 6))
 PROBLEM = plain_problem(2, 300, torch.float32, torch.device("cpu", 0))
 STREAM = 77
-NO_HOOKS = "metadata", None, None, None
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def driver(monkeypatch):
 
         vars(run).update(launch=run, launch_cooperative_grid="cooperative", launch_pdl="pdl")
         vars(run).update(global_scratch_size=seen.triton_scratch, profile_scratch_size=0)
-        return mock.MagicMock(function=variant.kernel, run=run, packed_metadata="metadata")
+        return mock.MagicMock(function=variant.kernel, run=run, packed_metadata=("warps", "ctas", 100))
 
     monkeypatch.setattr(compiler, "_compiled", {})
     monkeypatch.setattr(compiler, "compile_variant", compile_variant)
@@ -49,7 +48,7 @@ def driver(monkeypatch):
 
 @pytest.mark.parametrize(
     "triton, triton_scratch, header",
-    [((3, 6), 0, ("cooperative", "pdl", None, None, *NO_HOOKS)), ((3, 6), 128, NO_HOOKS), ((3, 7), 0, NO_HOOKS)],
+    [((3, 6), 0, ("cooperative", "pdl", None, None)), ((3, 6), 128, ()), ((3, 7), 0, ())],
 )
 def test_each_call_launches_with_its_own_addresses(driver, triton, triton_scratch, header):
     device, driver.triton_scratch = replace(H100, triton=triton), triton_scratch
@@ -62,8 +61,9 @@ def test_each_call_launches_with_its_own_addresses(driver, triton, triton_scratc
         assert all(place is None or place is result for place, result in zip(out, results, strict=True))
         addresses = {id(meta): real.data_ptr() for meta, real in zip(operands, (A, *results), strict=True)}
         for (kernel, programs, planned), passed in zip(launches, driver.launches, strict=True):
-            assert passed[: 5 + len(header)] == (programs, 1, 1, STREAM, kernel, *header)
-            for name, value in zip(kernel.arg_names, passed[5 + len(header) :], strict=True):
+            metadata = "warps", "ctas", 48 << 10 if kernel.__name__ == "ryuko_panel" else 100
+            assert passed[: 9 + len(header)] == (programs, 1, 1, STREAM, kernel, *header, metadata, None, None, None)
+            for name, value in zip(kernel.arg_names, passed[9 + len(header) :], strict=True):
                 if is_descriptor(value):
                     assert value.base.data_ptr() == addresses[id(planned[name].base)]
                 elif isinstance(planned[name], torch.Tensor):
