@@ -2,7 +2,7 @@
 
 import torch
 
-from dispatch.problem import Problem
+from dispatch.problem import ALIGNMENT, Problem
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 PRECISIONS = ("full",)
@@ -37,7 +37,7 @@ def check_options(op: str, upper: bool, precision: str) -> None:
 
 
 def check_out(
-    op: str, name: str, out: torch.Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device
+    op: str, name: str, out: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
     """An `out` with no elements may have any shape: it will be resized, as in torch."""
     check_tensor(op, name, out)
@@ -47,6 +47,27 @@ def check_out(
             f"{tuple(out.shape)} on {out.device}. Pass such a tensor, or leave out `out`."
         )
     check_writable(op, name, out)
+
+
+def check_out_info(op: str, out_info: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> bool:
+    """Returns whether it lies as a new `info` would, so that kernels can write to it.
+
+    One that does passes `check_out` too, which is skipped because it would add a tenth to a small call.
+    """
+    if (
+        type(out_info) is torch.Tensor
+        and out_info.dtype is torch.int32
+        and out_info.layout is torch.strided
+        and not out_info.is_nested
+        and out_info.shape == shape
+        and out_info.device == device
+        and out_info.is_contiguous()
+        and not (out_info.is_neg() or out_info.data_ptr() % ALIGNMENT)
+        and (not out_info.is_inference() or torch.is_inference_mode_enabled())
+    ):
+        return True
+    check_out(op, "out's info", out_info, shape, torch.int32, device)
+    return False
 
 
 def check_writable(op: str, name: str, out: torch.Tensor) -> None:

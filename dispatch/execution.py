@@ -7,15 +7,17 @@ from dataclasses import replace
 import torch
 
 from dispatch import records
-from dispatch.checks import check_info
+from dispatch.checks import check_info, check_out_info
 from dispatch.plans import Plan, plan_for
-from dispatch.problem import ALIGNMENT, Placement, member_stride, placement_of
+from dispatch.problem import Placement, member_stride, placement_of
 from dispatch.records import Record
 from dispatch.runners import Place, Results
 
 Options = tuple[str, bool, str, str | None]  # op, upper, precision, tier
 
 PIECES = 8
+increment_version = torch._C._increment_version
+shares_storage = vars(torch._C)["_is_alias_of"]  # comparing storages would first make a Python object of each
 
 
 def plan_new(A: torch.Tensor, options: Options) -> Plan:
@@ -46,15 +48,17 @@ def factor_new(A: torch.Tensor, options: Options, check_errors: bool) -> Results
 
 def factor_into(A: torch.Tensor, out: torch.Tensor, out_info: Place, options: Options) -> torch.Tensor:
     """Returns `info`."""
-    if out is not A and out.shape != A.shape:
-        plan_new(A, options)  # raises, if it is going to, while `out` is untouched
-        out.resize_(A.shape)
-    if plan := plan_into(A, out, options):
-        record, run = plan
-        _, info = run(A, out, out_info if out_info is not None and takes_info(out_info, A, out) else None)
-        torch._C._increment_version((out, info))  # autograd cannot see a kernel's writes
+    plan = plan_into(A, out, options) if out is A or out.shape == A.shape else None
+    record = explain_call(A, out, options) if plan is None else plan.record  # raises, if at all, before any write
+    direct = out_info is not None and check_out_info(record.op, out_info, record.shape[:-2], record.device)
+    if plan is None and out.shape != A.shape:
+        return factor_into(A, out.resize_(A.shape), out_info, options)
+    if plan is not None:
+        direct = direct and not (shares_storage(out_info, A) or (out is not A and shares_storage(out_info, out)))
+        _, info = plan.run(A, out, out_info if direct else None)
+        increment_version((out, info))  # autograd cannot see a kernel's writes
     else:
-        record, info = explain_call(A, out, options), A.new_empty(A.shape[:-2], dtype=torch.int32)
+        info = A.new_empty(A.shape[:-2], dtype=torch.int32)
         for source, target, target_info in pieces(A, out, info):
             factor, piece_info = plan_new(source, options).run(source, None, None)
             target.copy_(factor)
@@ -64,15 +68,6 @@ def factor_into(A: torch.Tensor, out: torch.Tensor, out_info: Place, options: Op
     if out_info is None or out_info is info:
         return info
     return (out_info if out_info.shape == info.shape else out_info.resize_(info.shape)).copy_(info)
-
-
-def takes_info(out_info: torch.Tensor, A: torch.Tensor, out: torch.Tensor) -> bool:
-    """Whether it lies as a new `info` would, apart from the matrices. An empty one may be waiting to be resized."""
-    if type(out_info) is not torch.Tensor or out_info.is_neg() or not out_info.numel():
-        return False
-    if torch._C._is_alias_of(out_info, A) or (out is not A and torch._C._is_alias_of(out_info, out)):
-        return False
-    return out_info.is_contiguous() and out_info.data_ptr() % ALIGNMENT == 0
 
 
 def explain_call(A: torch.Tensor, out: Place, options: Options) -> Record:

@@ -8,6 +8,7 @@ from dispatch.checks import check_info, check_options, check_out, check_tensor, 
 from dispatch.execution import Options, explain_call, factor_into, factor_new
 from dispatch.gradients import Cholesky, is_tracked
 from dispatch.records import Record
+from dispatch.runners import Place
 from dispatch.tiers import pinned_tier
 
 
@@ -62,14 +63,11 @@ def explain(
     precision: str = "full",
 ) -> Record:
     """The record that `cholesky` would write. Compiles its kernels, but launches nothing and records nothing."""
-    options = _checked("cholesky", A, upper, out, None, tier, precision)
+    options = _checked("cholesky", A, upper, out, tier, precision)
     return explain_call(A, out, options)
 
 
-def _checked(
-    op: str, A: torch.Tensor, upper: bool, out: torch.Tensor | None, out_info: torch.Tensor | None,
-    tier: str | None, precision: str,
-) -> Options:  # fmt: skip
+def _checked(op: str, A: torch.Tensor, upper: bool, out: Place, tier: str | None, precision: str) -> Options:
     check_tensor(op, "A", A)
     check_options(op, upper, precision)
     if out is not None:
@@ -79,8 +77,6 @@ def _checked(
             check_out(op, "out", out, A.shape, A.dtype, A.device)
         if is_tracked(A) or (out is not A and is_tracked(out)):
             raise RuntimeError(f"{op}: out= does not support automatic differentiation or vmap. Leave out `out`.")
-    if out_info is not None:
-        check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A.device)
     return op, upper, precision, pinned_tier(tier)
 
 
@@ -90,7 +86,7 @@ def _factor(
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
     if torch.compiler.is_dynamo_compiling():  # raw launches cannot be traced: break the graph and run eagerly
         return torch.compiler.disable(_factor)(op, A, upper, check_errors, out, out_info, tier, precision)
-    options = _checked(op, A, upper, out, out_info, tier, precision)
+    options = _checked(op, A, upper, out, tier, precision)
     if A.is_neg():  # a lazily negated view, whose memory holds the opposite values
         A = A.resolve_neg()
     if out is None:

@@ -7,6 +7,7 @@ import torch
 
 ALIGNMENT = 16  # bytes: the widest memory access of any kernel
 PROXY = torch._C._TorchDispatchModeKey.PROXY
+is_tracing, dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 
 # Strides, and the distance in bytes from an aligned address.
 Placement = tuple[tuple[int, ...], int]
@@ -41,7 +42,7 @@ def placement_of(tensor: torch.Tensor) -> Placement | None:
     """None for a subclass that may have no memory of its own, and under a tracer, which would miss a raw launch."""
     if type(tensor) is not torch.Tensor and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
-    if torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(PROXY)):
+    if is_tracing() or (dispatch_modes() and torch._C._get_dispatch_mode(PROXY)):
         return None
     return tensor.stride(), tensor.data_ptr() % ALIGNMENT
 

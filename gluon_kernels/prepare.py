@@ -71,8 +71,5 @@ def launch_prepare(source: torch.Tensor, info: torch.Tensor, scratch: Scratch, m
     member, row, column = source.stride()
     arguments = dict(SOURCE=source, member_stride=member, diagonal_stride=row + column, INFO=info, n=n, num_warps=1)
     shared = dict(MAIL=scratch.MAIL, SCALES=scratch.SCALES, PROGRESS=scratch.PROGRESS, TICKETS=scratch.TICKETS)
-    return (
-        prepare,
-        batch * triton.cdiv(n, TILE.value),
-        arguments | shared | dict(mailed=int(mailed)) | chaining(chained),
-    )
+    programs = batch * triton.cdiv(n, TILE.value)
+    return prepare, programs, arguments | shared | dict(mailed=int(mailed)) | chaining(chained)

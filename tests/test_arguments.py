@@ -69,6 +69,9 @@ def test_out_on_another_device():
         (lambda L: (L, None), TypeError),
         (lambda L: (L, [0, 0]), TypeError),
         (lambda L: (L, torch.zeros(2, dtype=torch.int64, device=DEVICE)), RuntimeError),
+        (lambda L: (L, torch.zeros(2, dtype=torch.int32, device="meta")), RuntimeError),
+        (lambda L: (L, torch.zeros(2, dtype=torch.int32, device=DEVICE).to_sparse()), NotImplementedError),
+        (lambda L: (L, torch.inference_mode()(torch.zeros)(2, dtype=torch.int32, device=DEVICE)), RuntimeError),
         (lambda L: (L, torch.zeros(3, dtype=torch.int32, device=DEVICE)), RuntimeError),
     ],
 )

@@ -1,13 +1,12 @@
 """Strides, triangles, `out=`, and staying inside the caller's tensors."""
 
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 
 import dispatch
-from dispatch import execution
+from dispatch import checks
 from tests.support import DEVICE, ROUTES, assert_factor, each, running, spd
 
 NAN = float("nan")
@@ -90,9 +89,8 @@ def test_a_given_info_is_overwritten_and_autograd_is_told(route):
     A[1, 4, 4] = -1
     infos = torch.full((8,), 2, dtype=torch.int32, device=DEVICE)
     out = torch.empty_like(A), infos[4:7]
-    with mock.patch.object(execution, "takes_info", wraps=execution.takes_info) as takes_info:
-        _, info = route.factor(A, out=out)
-    assert execution.takes_info(*takes_info.call_args.args)
+    assert checks.check_out_info("cholesky_ex", out[1], (3,), A.device)
+    _, info = route.factor(A, out=out)
     assert info is out[1]
     assert infos.tolist() == [2, 2, 2, 2, 0, 5, 0, 2]
     assert all(tensor._version > 0 for tensor in out)
