@@ -17,7 +17,7 @@ def is_descriptor(argument: object) -> bool:
 def reserving(launch: Launch, shared_bytes: int) -> Launch:
     """The same machine code, started with at least this much shared memory, so that fewer CTAs share an SM.
 
-    More than 48 KiB is legal only for a kernel that needs more than 48 KiB itself.
+    More than 48 KiB is legal only for a kernel that needs more than 48 KiB itself. An unknown Triton ignores this.
     """
     kernel, programs, arguments = launch
     return kernel, programs, arguments | {RESERVED: shared_bytes}

@@ -3,8 +3,10 @@
 import torch
 
 from dispatch.problem import ALIGNMENT, Problem
+from dispatch.ragged import BAD_SIZE
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
 PRECISIONS = ("full",)
 
 
@@ -34,6 +36,15 @@ def check_options(op: str, upper: bool, precision: str) -> None:
         raise TypeError(f"{op}: upper must be a bool, not {upper!r}. Pass True or False.")
     if precision not in PRECISIONS:
         raise ValueError(f"{op}: unknown precision {precision!r}. Pass one of {PRECISIONS}.")
+
+
+def check_sizes(op: str, sizes: torch.Tensor, A: torch.Tensor) -> None:
+    check_tensor(op, "sizes", sizes)
+    if sizes.dtype not in INTEGERS or sizes.shape != A.shape[:-2] or sizes.device != A.device:
+        raise RuntimeError(
+            f"{op}: sizes must be integers of shape {tuple(A.shape[:-2])} on {A.device}, but is {sizes.dtype} of shape "
+            f"{tuple(sizes.shape)} on {sizes.device}. Give one size for each matrix of A, and convert it with to()."
+        )
 
 
 def check_out(
@@ -87,9 +98,15 @@ def _may_overlap_itself(tensor: torch.Tensor) -> bool:
 
 
 def check_info(op: str, info: torch.Tensor) -> None:
-    """Synchronises. The text is torch's, word for word, because callers match it."""
+    """Synchronises. A bad size comes first, as a caller may catch a LinAlgError and try again.
+
+    That error's text is torch's, word for word, because callers match it.
+    """
     if info.is_meta or not info.any():
         return
+    if len(bad := (info == BAD_SIZE).nonzero()):
+        name = f"sizes[{', '.join(map(str, bad[0].tolist()))}]" if info.dim() else "sizes"
+        raise ValueError(f"{op}: {name} is negative or larger than the order of A. Pass sizes from 0 to A.shape[-1].")
     member = int(info.flatten().nonzero()[0])
     where = f"(Batch element {member}): " if info.dim() else ""
     raise torch.linalg.LinAlgError(

@@ -88,7 +88,8 @@ def show(report: dict[str, Any]) -> None:
         for tier in target["tiers"]:
             table.add_row(f"[bold]{tier['tier']}", status(tier["reason"], "available"))
             for kernel in tier["kernels"]:
-                name = " ".join([kernel["name"], kernel["dtype"], *map(str, kernel["sizes"].values())])
+                variant = [kernel["dtype"], *map(str, kernel["sizes"].values()), *["ragged"] * kernel["ragged"]]
+                name = " ".join([kernel["name"], *variant])
                 numbers = [kernel[key] for key in ("registers", "spilled_bytes", "shared_bytes")]
                 outcome = status(kernel["error"], "runs" if kernel["ran"] else "compiles")
                 table.add_row(f"  {name}", outcome, *("" if number is None else str(number) for number in numbers))

@@ -30,7 +30,9 @@ POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
     torch.int32: "*i32",
+    torch.int64: "*i64",
     torch.uint32: "*u32",
+    torch.uint64: "*u64",
 }
 LAUNCHER_KNOWN = ((3, 6), (3, 7), (3, 8), (3, 9))  # releases whose `CompiledKernel.run` takes what `starter` passes
 STREAM = object()  # stands for the current stream among a launch's arguments
@@ -83,7 +85,7 @@ def variant_of(launch: Launch) -> Variant:
             return POINTER_TYPES[value.dtype]
         if is_descriptor(value):
             return mangle_type(value)
-        if isinstance(value, tl.constexpr) or (specialise and value == 1):
+        if value is None or isinstance(value, tl.constexpr) or (specialise and value == 1):
             constants.append((path, getattr(value, "value", value)))
             return "constexpr"
         if specialise and may_align and value % ALIGNMENT == 0:

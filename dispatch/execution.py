@@ -1,7 +1,6 @@
 """Run a checked call on plain tensors: find its plan, give the results a place, and write the record."""
 
 import functools
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -10,8 +9,9 @@ from dispatch import records
 from dispatch.checks import check_info, check_out_info
 from dispatch.plans import Plan, plan_for
 from dispatch.problem import Placement, member_stride, placement_of
+from dispatch.ragged import as_kernels_take
 from dispatch.records import Record
-from dispatch.runners import Place, Results
+from dispatch.runners import Place, Results, Sizes
 
 Options = tuple[str, bool, str, str | None]  # op, upper, precision, tier
 
@@ -20,49 +20,58 @@ increment_version = torch._C._increment_version
 shares_storage = vars(torch._C)["_is_alias_of"]  # comparing storages would first make a Python object of each
 
 
-def plan_new(A: torch.Tensor, options: Options) -> Plan:
+def source_of(A: torch.Tensor, sizes: Sizes) -> Placement | None:
+    """None if kernels must not use the memory of either."""
+    return None if sizes is not None and placement_of(sizes) is None else placement_of(A)
+
+
+def plan_new(A: torch.Tensor, sizes: Sizes, options: Options) -> Plan:
     op, upper, precision, tier = options
-    return plan_for(op, A.shape, A.dtype, A.device, placement_of(A), None, upper, precision, tier)
+    source = placement_of(A) if sizes is None else source_of(A, sizes)
+    return plan_for(op, A.shape, A.dtype, A.device, source, None, upper, precision, tier, sizes is not None)
 
 
-def plan_into(A: torch.Tensor, out: torch.Tensor, options: Options) -> Plan | None:
+def plan_into(A: torch.Tensor, sizes: Sizes, out: torch.Tensor, options: Options) -> Plan | None:
     """None unless kernels can write straight to `out`. They can replace A, but not a shifted or turned view of it."""
     op, upper, precision, tier = options
-    shape, source = A.shape, placement_of(A)
+    shape, source = A.shape, placement_of(A) if sizes is None else source_of(A, sizes)
     target = source if out is A else placement_of(out)
     if target is None or (len(shape) > 3 and member_stride(shape, target[0]) is None):
         return None
     if out is not A and (out.is_neg() or overlap(A, source, out, target)):
         return None
-    return plan_for(op, shape, A.dtype, A.device, source, target, upper, precision, tier)
+    return plan_for(op, shape, A.dtype, A.device, source, target, upper, precision, tier, sizes is not None)
 
 
-def factor_new(A: torch.Tensor, options: Options, check_errors: bool) -> Results:
-    record, run = plan_new(A, options)
-    results = run(A, None, None)
+def factor_new(A: torch.Tensor, sizes: Sizes, options: Options, check_errors: bool) -> Results:
+    record, run = plan_new(A, sizes, options)
+    results = run(A, None, None, None if sizes is None else as_kernels_take(sizes))
     records.write(record)
     if check_errors:
         check_info(record.op, results[1])
     return results
 
 
-def factor_into(A: torch.Tensor, out: torch.Tensor, out_info: Place, options: Options) -> torch.Tensor:
+def factor_into(A: torch.Tensor, sizes: Sizes, out: torch.Tensor, out_info: Place, options: Options) -> torch.Tensor:
     """Returns `info`."""
-    plan = plan_into(A, out, options) if out is A or out.shape == A.shape else None
-    record = explain_call(A, out, options) if plan is None else plan.record  # raises, if at all, before any write
+    plan = plan_into(A, sizes, out, options) if out is A or out.shape == A.shape else None
+    record = explain_call(A, sizes, out, options) if plan is None else plan.record  # any error precedes any write
     direct = out_info is not None and check_out_info(record.op, out_info, record.shape[:-2], record.device)
     if plan is None and out.shape != A.shape:
-        return factor_into(A, out.resize_(A.shape), out_info, options)
+        return factor_into(A, sizes, out.resize_(A.shape), out_info, options)
+    if sizes is not None:
+        overwritten = any(place is not None and shares_storage(sizes, place) for place in (out, out_info))
+        sizes = as_kernels_take(sizes.clone() if overwritten else sizes)
     if plan is not None:
         direct = direct and not (shares_storage(out_info, A) or (out is not A and shares_storage(out_info, out)))
-        _, info = plan.run(A, out, out_info if direct else None)
+        _, info = plan.run(A, out, out_info if direct else None, sizes)
         increment_version((out, info))  # autograd cannot see a kernel's writes
     else:
         info = A.new_empty(A.shape[:-2], dtype=torch.int32)
-        for source, target, target_info in pieces(A, out, info):
-            factor, piece_info = plan_new(source, options).run(source, None, None)
-            target.copy_(factor)
-            target_info.copy_(piece_info)
+        for cut in pieces(A, out):
+            own = None if sizes is None else as_kernels_take(sizes[cut])
+            factor, info[cut] = plan_new(A[cut], own, options).run(A[cut], None, None, own)
+            out[cut] = factor
             del factor  # before the next one is made
     records.write(record)
     if out_info is None or out_info is info:
@@ -70,23 +79,24 @@ def factor_into(A: torch.Tensor, out: torch.Tensor, out_info: Place, options: Op
     return (out_info if out_info.shape == info.shape else out_info.resize_(info.shape)).copy_(info)
 
 
-def explain_call(A: torch.Tensor, out: Place, options: Options) -> Record:
+def explain_call(A: torch.Tensor, sizes: Sizes, out: Place, options: Options) -> Record:
     """Makes every plan that the call needs, so that none can fail after the first launch."""
     if out is None or out.shape != A.shape:
-        return plan_new(A, options).record
-    if plan := plan_into(A, out, options):
+        return plan_new(A, sizes, options).record
+    if plan := plan_into(A, sizes, out, options):
         return plan.record
-    parts = [plan_new(source, options).record for source, _ in pieces(A, out)]
+    parts = [plan_new(A[cut], sizes, options).record for cut in pieces(A, out)]
     kernels = tuple(dict.fromkeys(kernel for part in parts for kernel in part.kernels))
     return replace(parts[0], shape=tuple(A.shape), kernels=kernels)
 
 
-def pieces(A: torch.Tensor, out: torch.Tensor, *others: torch.Tensor) -> Iterable[tuple[torch.Tensor, ...]]:
-    """Parts of the batch, so that a temporary factor is small. Tensors that overlap must be done whole."""
+def pieces(A: torch.Tensor, out: torch.Tensor) -> list[tuple[slice, ...]]:
+    """Indices of parts of the batch, so that a temporary factor is small. Tensors that overlap must be done whole."""
     if A.shape[:-2].numel() <= 1 or overlap(A, placement_of(A), out, placement_of(out)):
-        return [(A, out, *others)]
+        return [()]
     axis = max(range(A.dim() - 2), key=A.size)
-    return zip(*(tensor.chunk(PIECES, axis) for tensor in (A, out, *others)), strict=True)
+    step = -(-A.size(axis) // PIECES)
+    return [(*[slice(None)] * axis, slice(start, start + step)) for start in range(0, A.size(axis), step)]
 
 
 def overlap(A: torch.Tensor, source: Placement | None, out: torch.Tensor, target: Placement | None) -> bool:

@@ -7,6 +7,8 @@ import torch
 from torch.autograd import forward_ad
 
 from dispatch.execution import Options, factor_new
+from dispatch.ragged import within
+from dispatch.runners import Results, Sizes
 
 
 def is_tracked(tensor: torch.Tensor) -> bool:
@@ -43,32 +45,43 @@ def at_full_precision(
         return formula(L.to(dtype), other.to(dtype)).to(L.dtype)
 
 
+def without_padding(derivative: torch.Tensor, sizes: Sizes) -> torch.Tensor:
+    """Applied before a formula, so that NaN in the padding stays out, and after it, for a member that failed."""
+    return derivative if sizes is None else derivative.where(within(sizes.long(), derivative.shape[-1]), 0)
+
+
 class Cholesky(torch.autograd.Function):
     @staticmethod
-    def forward(A: torch.Tensor, options: Options, check_errors: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        return factor_new(A, options, check_errors)
+    def forward(A: torch.Tensor, sizes: Sizes, options: Options, check_errors: bool) -> Results:
+        return factor_new(A, sizes, options, check_errors)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
-        _, ctx.upper, _, _ = inputs[1]
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+        _, sizes, (_, ctx.upper, _, _), _ = inputs
         ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(output[0])
-        ctx.save_for_forward(output[0])
+        ctx.save_for_backward(output[0], sizes)
+        ctx.save_for_forward(output[0], sizes)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        (factor,), gradient = ctx.saved_tensors, gradients[0]
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        factor, sizes = ctx.saved_tensors
+        gradient = without_padding(gradients[0], sizes)
         lower = (factor.mH, gradient.mH) if ctx.upper else (factor, gradient)
-        return at_full_precision(pull_back, *lower), None, None
+        return without_padding(at_full_precision(pull_back, *lower), sizes), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (factor,), tangent = ctx.saved_tensors, tangents[0]
-        if ctx.upper:
-            return at_full_precision(push_forward, factor.mH, tangent.mH).mH, None
-        return at_full_precision(push_forward, factor, tangent), None
+        factor, sizes = ctx.saved_tensors
+        tangent = without_padding(tangents[0], sizes)
+        lower = (factor.mH, tangent.mH) if ctx.upper else (factor, tangent)
+        result = without_padding(at_full_precision(push_forward, *lower), sizes)
+        return result.mH if ctx.upper else result, None
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Any, tuple[int, int]]:
-        A, *rest = inputs
-        return Cholesky.apply(A.movedim(in_dims[0], 0), *rest), (0, 0)
+        def batched(tensor: torch.Tensor, dim: int | None) -> torch.Tensor:
+            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+        A, sizes, *rest = inputs
+        sizes = None if sizes is None else batched(sizes, in_dims[1])
+        return Cholesky.apply(batched(A, in_dims[0]), sizes, *rest), (0, 0)

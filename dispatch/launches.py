@@ -8,7 +8,8 @@ from dispatch.blocked import Launch, factor_blocked, reserving
 from dispatch.capabilities import Capabilities
 from dispatch.tuning import GluonConfig, TritonConfig
 
-LARGEST_WARP_LOCAL = 64
+LARGEST_LANE_LOCAL = 8
+LARGEST_WARP_LOCAL = {torch.float32: 64, torch.float64: 32}
 LARGEST_CTA_LOCAL = 128
 # Shared memory that a CTA reserves to keep others off an SM of 228 KiB. Neighbours slow the chain of pivots.
 ONE_A_SM = 120 << 10
@@ -16,26 +17,30 @@ FOUR_A_SM = 48 << 10  # a warp for each scheduler
 
 
 def gluon_launches(
-    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: GluonConfig
-) -> Iterator[Launch]:
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, sizes: torch.Tensor | None, device: Capabilities,
+    config: GluonConfig,
+) -> Iterator[Launch]:  # fmt: skip
     from gluon_kernels.cta_local import launch_cta_local
     from gluon_kernels.hopper_panel import launch_hopper_panel
     from gluon_kernels.hopper_update import launch_hopper_update
+    from gluon_kernels.lane_local import launch_lane_local
     from gluon_kernels.prepare import launch_prepare, scratch_for
     from gluon_kernels.ryuko_panel import launch_panel
     from gluon_kernels.split_update import launch_split_update
+    from gluon_kernels.strided import Operands
     from gluon_kernels.warp_local import launch_warp_local
 
     batch, n, _ = source.shape
-    chained = device.sm >= 90
+    operands, chained = Operands(source, factor, info, sizes), device.sm >= 90
     if n <= LARGEST_CTA_LOCAL:
-        yield (launch_warp_local if n <= LARGEST_WARP_LOCAL else launch_cta_local)(source, factor, info, chained)
+        in_warp = launch_lane_local if n <= LARGEST_LANE_LOCAL else launch_warp_local
+        yield (in_warp if n <= LARGEST_WARP_LOCAL[source.dtype] else launch_cta_local)(operands, chained)
         return
 
     scratch = scratch_for(source)
     cohort = max(1, config.cohort_rows // n)
-    # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process.
-    hopper = device.sm == 90
+    # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process. It has no float64.
+    hopper = device.sm == 90 and source.dtype == torch.float32
     in_blocks = hopper and n >= config.block_order and batch * n * n >= config.block_area
 
     def is_panel(columns: range) -> bool:
@@ -45,19 +50,19 @@ def gluon_launches(
 
     def panel(current: torch.Tensor, columns: range) -> list[Launch]:
         if in_blocks:
-            launch = launch_hopper_panel(current, factor, info, scratch, columns, cohort)
+            launch = launch_hopper_panel(operands._replace(source=current), scratch, columns, cohort)
             return [reserving(launch, ONE_A_SM) if batch * n <= config.alone_rows else launch]
-        launch = launch_panel(current, factor, info, scratch, columns, cohort, chained)
+        launch = launch_panel(operands._replace(source=current), scratch, columns, cohort, chained)
         spaced = device.sm // 10 in (9, 10) and batch * n * n <= config.spaced_area
         return [reserving(launch, FOUR_A_SM) if spaced else launch]
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
         if hopper and len(finished) >= config.hopper_depth:
             height = 256 if len(finished) >= config.tall_depth else 128
-            return launch_hopper_update(current, factor, scratch, finished, columns, height)
-        return launch_split_update(current, factor, scratch, finished, columns, chained)
+            return launch_hopper_update(operands._replace(source=current), scratch, finished, columns, height)
+        return launch_split_update(operands._replace(source=current), scratch, finished, columns, chained)
 
-    yield launch_prepare(source, info, scratch, not in_blocks, chained)
+    yield launch_prepare(operands, scratch, not in_blocks, chained)
     yield from factor_blocked(source, factor, is_panel, panel, update)
 
 
@@ -79,16 +84,17 @@ def update_tile(factor: torch.Tensor, columns: range, config: TritonConfig) -> i
 
 
 def triton_launches(
-    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, device: Capabilities, config: TritonConfig
-) -> Iterator[Launch]:
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, sizes: torch.Tensor | None, device: Capabilities,
+    config: TritonConfig,
+) -> Iterator[Launch]:  # fmt: skip
     from triton_kernels.cholesky.panel import WIDTH, launch_panel
     from triton_kernels.cholesky.update import launch_update
 
     def panel(current: torch.Tensor, columns: range) -> list[Launch]:
-        return launch_panel(current, factor, info, columns)
+        return launch_panel(current, factor, info, sizes, columns)
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
         size = update_tile(factor, columns, config)
-        return launch_update(current, factor, finished, columns, size, dot_arithmetic(factor.dtype, device))
+        return launch_update(current, factor, sizes, finished, columns, size, dot_arithmetic(factor.dtype, device))
 
     return factor_blocked(source, factor, lambda columns: len(columns) <= WIDTH.value, panel, update)

@@ -15,9 +15,9 @@ from dispatch.checks import check_problem
 from dispatch.problem import Problem, stand_in
 from dispatch.records import FrozenMapping, Kernel, Record, Refusal
 from dispatch.routes import OLDEST_TRITON, ROUTES
-from dispatch.runners import Place, Results, Runner
+from dispatch.runners import Place, Results, Runner, Sizes
 from dispatch.tiers import TierUnavailable
-from dispatch.torch_tier import torch_factor
+from dispatch.torch_tier import factor_nothing, torch_factor
 from dispatch.tuning import Config
 
 
@@ -74,7 +74,7 @@ def make_plan(
     shape, dtype, precision = tuple(problem.shape), problem.dtype, problem.precision
     record = Record(problem.op, tier, (), shape, dtype, problem.device, precision, FrozenMapping(), tuple(refusals))
     if problem.shape.numel() == 0:
-        return plan_around(record, lambda A: (A.new_empty(A.shape), A.new_zeros(A.shape[:-2], dtype=torch.int32)))
+        return plan_around(record, factor_nothing)
     if config is None:
         record = replace(record, kernels=(Kernel("linalg.cholesky_ex", tier),))
         return plan_around(record, functools.partial(torch_factor, upper=problem.upper))
@@ -91,18 +91,18 @@ def make_plan(
     numbers = vars(config) if len(launches) > 1 else {}  # a single launch has nothing to tune
     record = replace(record, kernels=kernels, config=FrozenMapping(**numbers))
 
-    def copy_and_run(A: torch.Tensor, out: Place, out_info: Place) -> Results:
+    def copy_and_run(A: torch.Tensor, out: Place, out_info: Place, sizes: Sizes) -> Results:
         copy = (A.new_empty(A.shape) if out is None else out).copy_(A)
-        return run(copy, copy, out_info)
+        return run(copy, copy, out_info, sizes)
 
     return Plan(record, copy_and_run if problem.source_needs_copy else run)
 
 
-def plan_around(record: Record, factor: Callable[[torch.Tensor], Results]) -> Plan:
+def plan_around(record: Record, factor: Callable[[torch.Tensor, Sizes], Results]) -> Plan:
     """From a function that always makes new results."""
 
-    def run(A: torch.Tensor, out: Place, out_info: Place) -> Results:
-        result, info = factor(A)
+    def run(A: torch.Tensor, out: Place, out_info: Place, sizes: Sizes) -> Results:
+        result, info = factor(A, sizes)
         return result if out is None else out.copy_(result), info if out_info is None else out_info.copy_(info)
 
     return Plan(record, run)
@@ -111,9 +111,11 @@ def plan_around(record: Record, factor: Callable[[torch.Tensor], Results]) -> Pl
 def list_launches(
     tier: str, problem: Problem, device: Capabilities, config: Config
 ) -> tuple[list[Launch], list[torch.Tensor]]:
-    """The launches, and the meta tensors that stand in them for the source, the factor and `info`."""
+    """The launches, and the meta tensors that stand in them for the source, the factor, `info` and any `sizes`."""
     launches = ROUTES[tier].launches
     assert launches is not None
     source = stand_in(problem, problem.out if problem.source_needs_copy else problem.source)
-    operands = [source, stand_in(problem, problem.out), torch.empty(problem.batch, dtype=torch.int32, device="meta")]
-    return list(launches(*operands, device, config)), operands
+    info = torch.empty(problem.batch, dtype=torch.int32, device="meta")
+    operands = [source, stand_in(problem, problem.out), info]
+    sizes = info.long() if problem.ragged else None
+    return list(launches(*operands, sizes, device, config)), operands if sizes is None else [*operands, sizes]

@@ -9,6 +9,7 @@ from dispatch import tuning
 from dispatch.capabilities import Capabilities, one_line
 from dispatch.plans import make_plan
 from dispatch.problem import plain_problem
+from dispatch.ragged import within
 from dispatch.routes import ROUTES
 from dispatch.survey import Job, Sample, compile_jobs, distinct_jobs, one_of_each
 
@@ -60,6 +61,7 @@ def describe_kernel(job: Job, result: dict[str, Any]) -> dict[str, Any]:
         "name": kernel.__name__,
         "dtype": str(job.sample.problem.dtype).removeprefix("torch."),
         "sizes": sizes,
+        "ragged": job.sample.problem.ragged,
     }
     description |= dict.fromkeys(("registers", "spilled_bytes", "shared_bytes", "error")) | {"ran": False} | result
     limit = SHARED_MEMORY.get(job.device.arch)
@@ -73,9 +75,13 @@ def fault_in(sample: Sample, device: Capabilities) -> str | None:
     problem = sample.problem
     orders = torch.arange(1, problem.n + 1, dtype=problem.dtype, device=problem.device)
     A = torch.minimum(orders[:, None], orders).expand(problem.shape).contiguous()
+    expected, sizes = torch.ones_like(A).tril(), None
+    if problem.ragged:
+        sizes = torch.linspace(0, problem.n, problem.batch, device=problem.device).long()
+        expected = expected.where(within(sizes, problem.n), torch.diag(torch.ones_like(orders)))
     try:
-        factor, info = make_plan(sample.tier, problem, device, sample.config).run(A, None, None)
-        right = torch.equal(factor, torch.ones_like(A).tril()) and not info.any()
+        factor, info = make_plan(sample.tier, problem, device, sample.config).run(A, None, None, sizes)
+        right = torch.equal(factor, expected) and not info.any()
     except Exception as error:  # reported as the kernel's result
         return one_line(error)
     return None if right else "a wrong factor of a known matrix"

@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     upper: bool
     precision: str
     tier: str | None
+    ragged: bool = False  # whether the call has `sizes`
 
     @property
     def n(self) -> int:

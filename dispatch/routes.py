@@ -80,11 +80,11 @@ class Route:
         return next(filter(None, (requirement(problem, device) for requirement in self.requirements)), None)
 
 
-SINGLE_ONLY, BOTH_REAL = dtype_in(torch.float32), dtype_in(torch.float32, torch.float64)
+BOTH_REAL = dtype_in(torch.float32, torch.float64)
 
 # Fastest first.
 ROUTES = {
-    "gluon": Route((ampere_or_newer, has_memory, SINGLE_ONLY, importable("gluon"), not_interpreted), gluon_launches),
+    "gluon": Route((ampere_or_newer, has_memory, BOTH_REAL, importable("gluon"), not_interpreted), gluon_launches),
     "triton": Route(
         (gpu_or_interpreter, has_memory, BOTH_REAL, importable("triton"), interpreter_works), triton_launches
     ),

@@ -17,7 +17,8 @@ SCRATCH_ALIGNMENT = 256
 
 Results = tuple[torch.Tensor, torch.Tensor]  # the factor and `info`
 Place = torch.Tensor | None  # where a result goes; None for a new tensor
-Runner = Callable[[torch.Tensor, Place, Place], Results]
+Sizes = torch.Tensor | None  # contiguous, aligned int64
+Runner = Callable[[torch.Tensor, Place, Place, Sizes], Results]
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
@@ -84,12 +85,14 @@ def native_runner(
     ]
     current_device, current_stream, index = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, device.index
 
-    def run(source: torch.Tensor, out: Place, out_info: Place) -> Results:
+    def run(source: torch.Tensor, out: Place, out_info: Place, sizes: Sizes) -> Results:
         if current_device() != index:
             with torch.cuda.device(index):
-                return run(source, out, out_info)
+                return run(source, out, out_info, sizes)
         factor, info = new_factor() if out is None else out, new_info() if out_info is None else out_info
         values: list[Any] = [current_stream(index), source.data_ptr(), factor.data_ptr(), info.data_ptr()]
+        if sizes is not None:
+            values.append(sizes.data_ptr())
         if scratch_bytes:
             memory = new_scratch()  # freed on return; torch's allocator reuses it only later in this stream
             base = memory.data_ptr()
@@ -110,10 +113,10 @@ def interpreted_runner(
     """Ordinary launches, which is what an interpreter takes over."""
     scratch = scratch_of(launches, operands)
 
-    def run(source: torch.Tensor, out: Place, out_info: Place) -> Results:
+    def run(source: torch.Tensor, out: Place, out_info: Place, sizes: Sizes) -> Results:
         factor = source.new_empty(source.shape) if out is None else out
         info = source.new_empty(source.shape[:-2], dtype=torch.int32) if out_info is None else out_info
-        tensors = source, factor, info
+        tensors = (source, factor, info) if sizes is None else (source, factor, info, sizes)
         real = {id(meta): tensor.detach() for meta, tensor in zip(operands, tensors, strict=True)}
         real |= {id(meta): torch.empty_like(meta, device=problem.device) for meta in scratch}
 

@@ -40,18 +40,18 @@ class Job(NamedTuple):
 
 
 def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
-    """Small problems, with numbers that force each kernel and tile size."""
-    for n in (7, 32, 64, 128):
-        yield Sample("gluon", plain_problem(5, n, torch.float32, where), GluonConfig())
-    for hopper_depth, tall_depth in ((1000, 1000), (1, 1000), (1, 1)):
-        config = GluonConfig(panel_width=256, panel_area=0, hopper_depth=hopper_depth, tall_depth=tall_depth)
-        yield Sample("gluon", plain_problem(2, 512, torch.float32, where), config)
-    yield Sample("gluon", plain_problem(2, 512, torch.float32, where), GluonConfig(block_area=0))
-    for dtype in (torch.float32, torch.float64):
-        yield Sample("triton", plain_problem(5, 3, dtype, where), TritonConfig())
+    """Small problems, with numbers that force each kernel and tile size, in each dtype and with `sizes`."""
+    narrow = GluonConfig(panel_width=256, panel_area=0)
+    for dtype, ragged in ((torch.float32, False), (torch.float64, False), (torch.float32, True)):
+        small = (3, 20, 128) if ragged else (7, 12, 32, 64, 128)
+        samples: list[tuple[str, int, Config]] = [("gluon", n, GluonConfig()) for n in small]
+        for numbers in ({"hopper_depth": 1000}, {}, {"tall_depth": 1}, {"block_area": 0}):
+            samples.append(("gluon", 512, replace(narrow, **numbers)))
         tuned = tuning.config_for("triton", plain_problem(1, 16384, dtype, where), device)
         assert isinstance(tuned, TritonConfig)
-        yield Sample("triton", plain_problem(2, 256, dtype, where), replace(tuned, fewest_tiles=1))
+        samples += [("triton", 3, TritonConfig()), ("triton", 256, replace(tuned, fewest_tiles=1))]
+        for tier, n, config in samples:
+            yield Sample(tier, plain_problem(5, n, dtype, where)._replace(ragged=ragged), config)
 
 
 def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:

@@ -2,8 +2,26 @@
 
 import torch
 
+from dispatch.ragged import BAD_SIZE, is_bad, within
+from dispatch.runners import Results, Sizes
 
-def torch_factor(A: torch.Tensor, upper: bool) -> tuple[torch.Tensor, torch.Tensor]:
+
+def factor_nothing(A: torch.Tensor, sizes: Sizes) -> Results:
+    """For any tier, when A has no elements."""
+    info = A.new_zeros(A.shape[:-2], dtype=torch.int32)
+    return A.new_empty(A.shape), info if sizes is None else info.masked_fill(is_bad(sizes, A.shape[-1]), BAD_SIZE)
+
+
+def torch_factor(A: torch.Tensor, sizes: Sizes, upper: bool) -> Results:
+    if sizes is None:
+        return factor_whole(A, upper)
+    n = A.shape[-1]
+    inside, identity = within(sizes, n), torch.eye(n, dtype=A.dtype, device=A.device)
+    factor, info = factor_whole(A.where(inside, identity), upper)
+    return factor.where(inside, identity), info.masked_fill(is_bad(sizes, n), BAD_SIZE)
+
+
+def factor_whole(A: torch.Tensor, upper: bool) -> Results:
     factor, stopped_at = torch.linalg.cholesky_ex(A, upper=upper)
     if A.numel() == 0:
         return factor.contiguous(), torch.zeros_like(stopped_at)

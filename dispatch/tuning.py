@@ -38,7 +38,7 @@ class GluonConfig:
     block_order: int = knob(384, 1, (1, 384, 1 << 30))
     block_area: int = knob(1 << 24, 0, (0, 1 << 24, 1 << 26))
     block_width: int = knob(8192, 256, (2048, 4096, 8192))
-    # Up to this batch x rows, each of its CTAs has an SM to itself.
+    # Up to this batch x n, each of its CTAs has an SM to itself.
     alone_rows: int = knob(3 << 12, 0, (0, 3 << 12, 3 << 13))
     # On sm_90, the depths from which an update runs on `hopper_update`, and from which that takes tiles of 256 rows.
     hopper_depth: int = knob(1, 1, (1, 512))

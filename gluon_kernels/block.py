@@ -6,8 +6,9 @@ The block waits in shared memory as four block columns. Each in turn is finished
     A[:,d] := A[:,d] - L[:,c] L[d,c]ᵀ          for d > c, on tensor cores
 
 and parked in its old place, so that the caller's copy is written when nothing waits any more. L[c,c] and L[d,c] are
-tiles of the diagonal block. Its owner leaves the first in a mailbox and the others in the shadow, and the blocks
-below follow it one step behind. An arrival at `stored[c]` says that step c's stores may be published.
+tiles of the diagonal block. Its owner stores them and counts the step as progress, and the blocks below follow one
+step behind. L[d,c] goes in the shadow. L[c,c] borrows a mailbox as a plain buffer, which need not start empty.
+An arrival at `stored[c]` says that step c's stores may be published.
 """
 
 from triton.experimental import gluon
@@ -18,17 +19,23 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from gluon_kernels.compat import async_load, barrier, reinterpret
 from gluon_kernels.mail import mailbox
 from gluon_kernels.pivots import failing_minor, for_solving, solve_rows
-from gluon_kernels.registers import UNSWIZZLED
+from gluon_kernels.products import SWIZZLED, TILE, minus_product, mma_layout, split_into
+from gluon_kernels.ragged import or_identity
+from gluon_kernels.registers import UNSWIZZLED, by_row
 from gluon_kernels.schedule import COUNTER_STRIDE, report
-from gluon_kernels.shadow import SWIZZLED, TILE, shadow_pointers, split_into, split_product
+from gluon_kernels.shadow import shadow_pointers
 from gluon_kernels.strided import Strides, coalesced, indices, offsets, whole_vectors
-from gluon_kernels.tall import HEIGHT, MMA, ROWS, WARPS, factor_tall, swizzled
+from gluon_kernels.tall import factor_tall, swizzled
 
+HEIGHT = gl.constexpr(128)
+WARPS = gl.constexpr(HEIGHT.value // 32)
+ROWS = gl.constexpr(by_row(HEIGHT.value))
+MMA = gl.constexpr(mma_layout(gl.float32, WARPS.value, 1))
 HALF = gl.constexpr(HEIGHT.value // 2)
 
 
 @gluon.jit
-def new_parts() -> gl.tuple:
+def new_pair() -> gl.tuple:
     """For the high and the low part of a block column."""
     return [gl.allocate_shared_memory(gl.float16, [HEIGHT, TILE], SWIZZLED) for _ in (0, 1)]
 
@@ -36,14 +43,14 @@ def new_parts() -> gl.tuple:
 @gluon.jit
 def parked(block: gl.shared_memory_descriptor, c: gl.tensor, factor: Strides) -> gl.shared_memory_descriptor:
     """The place of block column c, arranged like the factor's lines."""
-    return reinterpret(block.index(c), gl.float32, [HEIGHT, TILE], swizzled(factor.lines_are_columns))
+    return reinterpret(block.index(c), gl.float32, [HEIGHT, TILE], swizzled(gl.float32, factor.lines_are_columns))
 
 
 @gluon.jit
 def subtract(column: gl.shared_memory_descriptor, left: gl.tuple, right: gl.tuple, d: gl.tensor) -> None:
     """column := column - left right[d]ᵀ"""
     tile = [reinterpret(part, gl.float16, [WARPS, TILE, TILE], SWIZZLED).index(d) for part in right]
-    column.store(column.load(MMA) - split_product(left, tile, MMA))
+    column.store(minus_product(column.load(MMA), left, tile))
 
 
 @gluon.jit
@@ -62,14 +69,14 @@ def factor_diagonal(
     block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
     factor: Strides, unscale: gl.tensor, INFO: gl.tensor, count: gl.tensor,
 ) -> None:  # fmt: skip
-    """`count` block columns are inside the matrix."""
-    member, n, _, j, _ = task
+    """`count` block columns are inside the member's size."""
+    member, n, size, _, j, _ = task
     SHADOW, MAIL, _ = scratch
     rows, columns = indices(HEIGHT, TILE, ROWS)
     own = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
     pivots = gl.full([HEIGHT], 1, gl.float32, gl.SliceLayout(1, ROWS))
-    followed = j * TILE + HEIGHT < n
-    parts = new_parts()
+    followed = j * TILE + HEIGHT < size
+    parts = new_pair()
     for c in range(count):
         finished, tile_pivots = factor_tall(block.index(c).load(ROWS), c)
         pivots = gl.where(own // TILE == c, tile_pivots, pivots)
@@ -88,7 +95,7 @@ def factor_diagonal(
                 subtract(block.index(d), parts, parts, d)
             else:  # the upper half is above the diagonal
                 subtract(block.index(d).slice(HALF, HALF), [part.slice(HALF, HALF) for part in parts], parts, d)
-    report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, j * TILE + own, n), 0))
+    report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, j * TILE + own, size), 0))
 
 
 @gluon.jit
@@ -96,10 +103,10 @@ def solve_below(
     block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
     factor: Strides, unscale: gl.tensor,
 ) -> None:  # fmt: skip
-    member, n, i, j, _ = task
+    member, n, _, i, j, _ = task
     SHADOW, MAIL, PROGRESS = scratch
     lines, along = indices(TILE, TILE, gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0]))
-    l_kk, l_jk, l_ik = gl.allocate_shared_memory(gl.uint32, [TILE, TILE], UNSWIZZLED), new_parts(), new_parts()
+    l_kk, l_jk, l_ik = gl.allocate_shared_memory(gl.uint32, [TILE, TILE], UNSWIZZLED), new_pair(), new_pair()
     ready = j
     for c in range(WARPS):
         k = j + c
@@ -130,26 +137,38 @@ def solve_below(
 def locate(
     FACTOR: gl.tensor, strides: Strides, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor
 ) -> gl.tuple:
-    """Coalesced pointers to the block column from tile (i, j) down, and which of them are inside the matrix."""
+    """Row and column numbers in a coalesced layout, from tile (i, j) down, and their pointers and mask."""
     rows, columns = indices(HEIGHT, TILE, coalesced(HEIGHT, TILE, strides.lines_are_columns, strides.vector))
     n = whole_vectors(n, strides)
-    corner = FACTOR + offsets(strides, member, i * TILE, j * TILE)
-    return corner + offsets(strides, gl.to_tensor(0), rows, columns), (rows < n - i * TILE) & (columns < n - j * TILE)
+    pointers = FACTOR + offsets(strides, member, i * TILE, j * TILE) + offsets(strides, gl.to_tensor(0), rows, columns)
+    return i * TILE + rows, j * TILE + columns, pointers, (rows < n - i * TILE) & (columns < n - j * TILE)
+
+
+@gluon.jit
+def store_constants(FACTOR: gl.tensor, factor: Strides, task: gl.tuple, start: gl.tensor) -> None:
+    """The zeros of the block across the diagonal, and the identity in this one from tile column `start` on."""
+    member, n, _, i, j, _ = task
+    if i != j:
+        for k in range(i, gl.minimum(i + WARPS, gl.cdiv(n, TILE))):
+            mirror, inside = locate(FACTOR, factor, member, n, j, k)[2:]
+            gl.store(mirror, 0.0, inside, eviction_policy="evict_first")
+    for k in range(start, gl.minimum(j + WARPS, gl.cdiv(n, TILE))):
+        rows, columns, pointers, mask = locate(FACTOR, factor, member, n, i, k)
+        gl.store(pointers, (rows == columns).to(gl.float32), mask, eviction_policy="evict_first")
 
 
 @gluon.jit
 def finish_block(
     block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
-    FACTOR: gl.tensor, factor: Strides, unscale: gl.tensor, INFO: gl.tensor, count: gl.tensor,
+    FACTOR: gl.tensor, factor: Strides, unscale: gl.tensor, INFO: gl.tensor, SIZES: gl.tensor, count: gl.tensor,
 ) -> None:  # fmt: skip
-    member, n, i, j, _ = task
+    member, n, size, i, j, _ = task
     if i == j:
         factor_diagonal(block, stored, task, scratch, factor, unscale, INFO, count)
     else:
         solve_below(block, stored, task, scratch, factor, unscale)
-        for c in range(gl.minimum(WARPS, gl.cdiv(n, TILE) - i)):
-            mirror, inside = locate(FACTOR, factor, member, n, j, i + c)
-            gl.store(mirror, 0.0, inside, eviction_policy="evict_first")
+    store_constants(FACTOR, factor, task, j + count)
     for c in range(count):
-        pointers, mask = locate(FACTOR, factor, member, n, i, j + c)
-        gl.store(pointers, parked(block, c, factor).load(pointers.type.layout), mask, eviction_policy="evict_first")
+        rows, columns, pointers, mask = locate(FACTOR, factor, member, n, i, j + c)
+        column = or_identity(SIZES, size, parked(block, c, factor).load(pointers.type.layout), rows, columns)
+        gl.store(pointers, column, mask, eviction_policy="evict_first")

@@ -1,12 +1,13 @@
-"""`one_q4_128`: a CTA of four warps owns a whole matrix of n <= 128, one row a lane.
+"""`one_q4_128`: a CTA owns a whole matrix of n <= 128, one row a lane.
 
 For each block column c of 32, from the left,
 
-    A[:,c] := A[:,c] - Σ L[:,k] L[c,k]ᵀ        on tensor cores, from a shadow that stays in shared memory
+    A[:,c] := A[:,c] - Σ L[:,k] L[c,k]ᵀ        on tensor cores
     L[:,c] := A[:,c] L[c,c]⁻ᵀ                  in the same pivot loop that factors A[c,c]: see `tall`
 
-There is no scratch, and nothing waits for another CTA. A block column is read before it is written, so the factor
-may replace the source.
+In float32 the shadow stays in shared memory. In float64 it would not fit every GPU's, so the operands are read back
+from the factor. There is no scratch, and nothing waits for another CTA. A block column is read before it is
+written, so the factor may replace the source.
 """
 
 import torch
@@ -15,68 +16,119 @@ from triton.experimental.gluon import language as gl
 
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
-from gluon_kernels.compat import reinterpret
+from gluon_kernels.compat import barrier, reinterpret
 from gluon_kernels.pivots import NO_FAILURE, failing_minor
-from gluon_kernels.shadow import SWIZZLED, TILE, reciprocal, scale_for, split_into, split_product
-from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, strides_of
-from gluon_kernels.tall import HEIGHT, MMA, ROWS, WARPS, factor_tall, relayout
+from gluon_kernels.products import (
+    SWIZZLED,
+    TILE,
+    minus_float64_product,
+    minus_product,
+    mma_layout,
+    new_parts,
+    split_into,
+)
+from gluon_kernels.ragged import or_bad_size, or_identity, size_of
+from gluon_kernels.registers import by_row
+from gluon_kernels.shadow import reciprocal, scale_for
+from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside, offsets
+from gluon_kernels.tall import factor_tall, relayout
 
 
 @gluon.jit
 def locate(strides: Strides, n: gl.tensor, c: gl.tensor, layout: gl.constexpr) -> gl.tuple:
     """Block column c: offsets, which of them are inside the matrix, and which are in or below the diagonal tile."""
-    rows, columns = indices(HEIGHT, TILE, layout)
+    rows, columns = indices(32 * gl.num_warps(), TILE, layout)
     columns += c * TILE
     return offsets(strides, gl.program_id(0), rows, columns), inside(strides, rows, columns, n), rows >= c * TILE
 
 
 @gluon.jit
 def load_block_column(SOURCE: gl.tensor, strides: Strides, n: gl.tensor, c: gl.tensor) -> gl.tensor:
-    where, mask, lower = locate(strides, n, c, MMA)
+    where, mask, lower = locate(strides, n, c, mma_layout(SOURCE.dtype.element_ty, gl.num_warps(), 1))
     return gl.load(SOURCE + where, mask & lower, other=0.0)
+
+
+@gluon.jit
+def store_block_column(FACTOR: gl.tensor, strides: Strides, n: gl.tensor, c: gl.tensor, block: gl.tensor) -> None:
+    layout: gl.constexpr = coalesced(block.shape[0], TILE, strides.lines_are_columns, strides.vector)
+    where, mask, _ = locate(strides, n, c, layout)
+    gl.store(FACTOR + where, relayout(block, layout, strides.lines_are_columns), mask)
+
+
+@gluon.jit
+def minus_shadow(block: gl.tensor, shadow: gl.shared_memory_descriptor, c: gl.tensor) -> gl.tensor:
+    WARPS: gl.constexpr = gl.num_warps()
+    tiles = reinterpret(shadow, gl.float16, [shadow.shape[0] * WARPS, TILE, TILE], SWIZZLED)
+    for k in range(c):
+        left = [shadow.index(2 * k + part) for part in (0, 1)]
+        block = minus_product(block, left, [tiles.index((2 * k + part) * WARPS + c) for part in (0, 1)])
+    return block
+
+
+@gluon.jit
+def minus_stored(block: gl.tensor, FACTOR: gl.tensor, strides: Strides, n: gl.tensor, c: gl.tensor) -> gl.tensor:
+    DEPTH: gl.constexpr = TILE // 2
+    layout: gl.constexpr = block.type.layout
+    rows, across = indices(block.shape[0], DEPTH, gl.DotOperandLayout(0, layout, 1))
+    down, columns = indices(DEPTH, TILE, gl.DotOperandLayout(1, layout, 1))
+    columns += c * TILE
+    barrier()  # orders the stores of the earlier block columns before these loads
+    for k in range(0, c * TILE, DEPTH):
+        left = gl.load(FACTOR + offsets(strides, gl.program_id(0), rows, k + across), (rows >= c * TILE) & (rows < n))
+        right = gl.load(FACTOR + offsets(strides, gl.program_id(0), columns, k + down), columns < n)
+        block = minus_float64_product(block, left, right)
+    return block
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "n"])
 def one_q4_128(
-    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, n: gl.tensor,
-    CHAINED: gl.constexpr,
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
+    n: gl.tensor, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_launch(CHAINED)
-    rows = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
-    diagonal = gl.load(SOURCE + offsets(source, gl.program_id(0), rows, rows), rows < n, other=1.0)
+    WARPS: gl.constexpr = gl.num_warps()
+    ROWS: gl.constexpr = by_row(32 * WARPS)
+    SHADOWED: gl.constexpr = SOURCE.dtype.element_ty == gl.float32
+    size = size_of(SIZES, gl.program_id(0), n)
+    rows = gl.arange(0, 32 * WARPS, gl.SliceLayout(1, ROWS))
+    across = gl.arange(0, TILE, gl.SliceLayout(0, ROWS))[None, :]
+    scale = scale_for(gl.load(SOURCE + offsets(source, gl.program_id(0), rows, rows), rows < n, other=1.0))
+    unscale = reciprocal(scale)
     upcoming = load_block_column(SOURCE, source, n, gl.to_tensor(0))
-    unscale = reciprocal(scale_for(diagonal))
-    scales = gl.allocate_shared_memory(gl.float32, [HEIGHT], gl.SwizzledSharedLayout(1, 1, 1, [0]), scale_for(diagonal))
-    scales_by_tile = reinterpret(scales, gl.float32, [WARPS, TILE], scales.layout)
-    shadow = gl.allocate_shared_memory(gl.float16, [2 * (WARPS - 1), HEIGHT, TILE], SWIZZLED)
-    tiles = reinterpret(shadow, gl.float16, [2 * (WARPS - 1) * WARPS, TILE, TILE], SWIZZLED)
-    failure = gl.full([HEIGHT], NO_FAILURE, gl.int32, gl.SliceLayout(1, ROWS))
+    MMA: gl.constexpr = upcoming.type.layout
+    if SHADOWED:
+        scales = gl.allocate_shared_memory(gl.float32, [32 * WARPS], gl.SwizzledSharedLayout(1, 1, 1, [0]), scale)
+        scales_by_tile = reinterpret(scales, gl.float32, [WARPS, TILE], scales.layout)
+        shadow = new_parts(gl.float32, 2 * (WARPS - 1), 32 * WARPS)
+    failure = gl.full([32 * WARPS], NO_FAILURE, gl.int32, gl.SliceLayout(1, ROWS))
 
-    for c in range(gl.cdiv(n, TILE)):
-        block = upcoming * scales.load(gl.SliceLayout(1, MMA))[:, None]
-        block *= scales_by_tile.index(c).load(gl.SliceLayout(0, MMA))[None, :]
-        for k in range(c):
-            left = [shadow.index(2 * k + part) for part in (0, 1)]
-            block -= split_product(left, [tiles.index((2 * k + part) * WARPS + c) for part in (0, 1)], MMA)
+    for c in range(gl.cdiv(size, TILE)):
+        if SHADOWED:
+            block = upcoming * scales.load(gl.SliceLayout(1, MMA))[:, None]
+            block = minus_shadow(block * scales_by_tile.index(c).load(gl.SliceLayout(0, MMA))[None, :], shadow, c)
+        else:
+            block = minus_stored(upcoming, FACTOR, factor, n, c)
         upcoming = load_block_column(SOURCE, source, n, c + 1)  # travels during the pivot loop
 
         finished, pivots = factor_tall(relayout(block, ROWS, False), c)
-        failure = gl.where(rows // TILE == c, failing_minor(pivots * unscale * unscale, rows, n), failure)
-        if (c + 1) * TILE < n:
+        failure = gl.where(rows // TILE == c, failing_minor(pivots * unscale * unscale, rows, size), failure)
+        if SHADOWED and (c + 1) * TILE < size:
             split_into((shadow.index(2 * c), shadow.index(2 * c + 1)), finished)
+        columns = c * TILE + across
+        finished = gl.where(columns <= rows[:, None], finished * unscale[:, None], 0.0)
+        store_block_column(FACTOR, factor, n, c, or_identity(SIZES, size, finished, rows[:, None], columns))
 
-        columns = c * TILE + gl.arange(0, TILE, gl.SliceLayout(0, ROWS))
-        finished = gl.where(columns[None, :] <= rows[:, None], finished * unscale[:, None], 0.0)
-        layout: gl.constexpr = coalesced(HEIGHT, TILE, factor.lines_are_columns, factor.vector)
-        where, mask, _ = locate(factor, n, c, layout)
-        gl.store(FACTOR + where, relayout(finished, layout, factor.lines_are_columns), mask)
-
+    if SIZES is not None:
+        for c in range(gl.cdiv(size, TILE), gl.cdiv(n, TILE)):
+            store_block_column(FACTOR, factor, n, c, (rows[:, None] == c * TILE + across).to(upcoming.dtype))
     first_failure = gl.min(failure, 0)
-    gl.store(INFO + gl.program_id(0), gl.where(first_failure == NO_FAILURE, 0, first_failure))
+    gl.store(INFO + gl.program_id(0), or_bad_size(SIZES, size, gl.where(first_failure == NO_FAILURE, 0, first_failure)))
 
 
-def launch_cta_local(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, chained: bool) -> Launch:
+def launch_cta_local(operands: Operands, chained: bool) -> Launch:
     """Factor a batch of n <= 128."""
-    batch, n, _ = source.shape
-    arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
-    return one_q4_128, batch, arguments | dict(n=n, num_warps=WARPS.value, maxnreg=168) | chaining(chained)
+    batch, n, _ = operands.source.shape
+    options = dict(num_warps=2 if n <= 64 else 4) | chaining(chained)
+    if operands.source.dtype == torch.float32:
+        options["maxnreg"] = 168  # three CTAs an SM
+    return one_q4_128, batch, operands.arguments() | dict(n=n) | options

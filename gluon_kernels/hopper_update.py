@@ -11,7 +11,6 @@ for each other, so they drift apart, and one multiplies while the other adds. Ea
 `filled` orders the copies before the products, and `drained` orders the products before the next copies.
 """
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
@@ -21,8 +20,10 @@ from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import tma_load
 from gluon_kernels.prepare import Scratch
-from gluon_kernels.shadow import SWIZZLED, TILE, load_scaled, shadow_rows, store_unscaled
-from gluon_kernels.strided import Strides
+from gluon_kernels.products import SWIZZLED, TILE
+from gluon_kernels.ragged import size_of
+from gluon_kernels.shadow import load_scaled, shadow_rows, store_unscaled
+from gluon_kernels.strided import Operands, Strides
 from gluon_kernels.update_tiles import locate_tile, tile_update
 from gluon_kernels.warpgroup import SLAB, WGMMA, WIDTH, new_barriers, slab_product
 
@@ -78,8 +79,8 @@ def multiply_steps(
 
 @gluon.jit(do_not_specialize=["source", "factor", "n", "start", "first", "last"])
 def hopper_update(
-    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, SHADOW: tma.tensor_descriptor,
-    SCALES: gl.tensor, n: gl.tensor, start: gl.tensor, first: gl.tensor, last: gl.tensor,
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, SIZES: gl.tensor,
+    SHADOW: tma.tensor_descriptor, SCALES: gl.tensor, n: gl.tensor, start: gl.tensor, first: gl.tensor, last: gl.tensor,
     HEIGHT: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """Subtract tile columns `start` to `first` - 1 from tile columns `first` to `last` - 1."""
@@ -88,7 +89,7 @@ def hopper_update(
     STAGES: gl.constexpr = 4
     SLABS: gl.constexpr = HEIGHT // SLAB // 2
     member, i, j = locate_tile(n, first, last, HEIGHT, WIDTH)
-    if j * TILE < i * TILE + HEIGHT:
+    if (j * TILE < i * TILE + HEIGHT) & (i * TILE < size_of(SIZES, member, n)):
         buffers = gl.allocate_shared_memory(gl.float16, [STAGES * BUFFERS, WIDTH, TILE], SWIZZLED)
         filled, drained = new_barriers(STAGES, 1), new_barriers(STAGES, 2)
         fence_async_shared()  # orders the barriers' first state before the copy engine's first arrival
@@ -104,10 +105,8 @@ def hopper_update(
         )
 
 
-def launch_hopper_update(
-    source: torch.Tensor, factor: torch.Tensor, scratch: Scratch, finished: range, columns: range, height: int
-) -> Launch:
+def launch_hopper_update(operands: Operands, scratch: Scratch, finished: range, columns: range, height: int) -> Launch:
     """In tiles of 128 columns and `height` rows, which is 128 or 256."""
-    programs, arguments = tile_update(source, factor, scratch, finished, columns, height, WIDTH.value)
+    programs, arguments = tile_update(operands, scratch, finished, columns, height, WIDTH.value)
     shadow = TensorDescriptor.from_tensor(scratch.SHADOW, [WIDTH.value, TILE.value], SWIZZLED.value)
     return hopper_update, programs, arguments | chaining(True) | dict(SHADOW=shadow, HEIGHT=height, num_warps=4)

@@ -19,11 +19,29 @@ from triton.experimental.gluon import language as gl
 
 from gluon_kernels.registers import BY_LANE, BY_ROW, as_rows, by_row, column_of, from_lane, side_by_side
 
-STRIP = gl.constexpr(4)  # columns that are factored between two exchanges: 16 bytes a lane
+STRIP = gl.constexpr(4)  # columns that are factored between two exchanges
 SPAN = gl.constexpr(8)
-SMALLEST_NORMAL = gl.constexpr(2.0**-126)
 INFINITY = gl.constexpr(float("inf"))
 NO_FAILURE = gl.constexpr(2**31 - 1)
+
+
+@gluon.jit
+def rough_rsqrt(x: gl.tensor) -> gl.tensor:
+    """For float64, to about 20 bits."""
+    return gl.inline_asm_elementwise("rsqrt.approx.ftz.f64 $0, $1;", "=d,d", [x], gl.float64, True, 1)
+
+
+@gluon.jit
+def rsqrt(x: gl.tensor) -> gl.tensor:
+    """The library's float64 version branches for values that no pivot may have, which stops the compiler from
+    overlapping it with other work. One third-order step from the estimate gives all 53 bits.
+    """
+    if x.dtype == gl.float64:
+        estimate = rough_rsqrt(x)
+        miss = 1.0 - x * estimate * estimate
+        return estimate + estimate * miss * (0.5 + 0.375 * miss)
+    else:
+        return gl.rsqrt(x)
 
 
 @gluon.jit
@@ -47,7 +65,7 @@ def factor_strip(corner: gl.tuple, own: gl.tuple) -> gl.tuple:
         column = corner[q] + own[q]
         for earlier in gl.static_range(q):
             column = minus_multiple(column, strip[earlier], strip[earlier][q])
-        scale = gl.rsqrt(column[q])
+        scale = rsqrt(column[q])
         pivots += (column[q],)
         strip += ([part * scale for part in column],)
     return [column[STRIP:] for column in strip], pivots
@@ -107,7 +125,7 @@ def factor_block_column(blocks: gl.tuple) -> gl.tuple:
 def for_solving(lower: gl.tensor, pivots: gl.tensor) -> gl.tensor:
     """A finished diagonal block as `solve_rows` takes it: the last column holds the reciprocals of the diagonal."""
     columns = gl.arange(0, 32, gl.SliceLayout(0, by_row(lower.shape[0])))[None, :]
-    return gl.where(columns == 31, gl.rsqrt(pivots)[:, None], lower)
+    return gl.where(columns == 31, rsqrt(pivots)[:, None], lower)
 
 
 @gluon.jit
@@ -140,5 +158,6 @@ def lower_triangle(block: gl.tensor) -> gl.tensor:
 @gluon.jit
 def failing_minor(pivots: gl.tensor, rows: gl.tensor, n: gl.tensor) -> gl.tensor:
     """The 1-based order of each row whose pivot is not a finite, positive, normal number; otherwise NO_FAILURE."""
-    passes = (pivots >= SMALLEST_NORMAL) & (pivots < INFINITY)
+    smallest: gl.constexpr = 2.0**-1022 if pivots.dtype == gl.float64 else 2.0**-126
+    passes = (pivots >= gl.full(pivots.shape, smallest, pivots.dtype, pivots.type.layout)) & (pivots < INFINITY)
     return gl.where(passes | (rows >= n), NO_FAILURE, rows + 1)

@@ -13,7 +13,6 @@ It waits for tiles (i, k), (j, k) and (j, j), which hold earlier tickets (see `s
 through scratch, and each reads just the part of A that it will overwrite, so the factor may replace the source.
 """
 
-import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -31,23 +30,12 @@ from gluon_kernels.pivots import (
     solve_rows,
 )
 from gluon_kernels.prepare import Scratch
+from gluon_kernels.products import TILE, minus_product, mma_layout, new_parts, split_into
+from gluon_kernels.ragged import or_identity, size_of
 from gluon_kernels.registers import BY_LANE, BY_ROW, UNSWIZZLED
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
-from gluon_kernels.shadow import (
-    SWIZZLED,
-    TILE,
-    load_scaled,
-    load_scales,
-    reciprocal,
-    request,
-    split_into,
-    split_product,
-    stage_of,
-    store_shadow,
-)
-from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, strides_of
-
-MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8]))
+from gluon_kernels.shadow import load_scaled, load_scales, reciprocal, request, stage_of, store_shadow
+from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside, offsets
 
 
 @gluon.jit
@@ -56,12 +44,12 @@ def absorb(
     PROGRESS: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, first: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
     """Subtract block columns `first` to j - 1. If the next one is ready, it travels while this one multiplies."""
-    ring = gl.allocate_shared_memory(gl.float16, [4 * 2, TILE, TILE], SWIZZLED)
+    ring = new_parts(tile.dtype, 4 * 2, TILE)
     ready, requested = first, first
     for k in range(first, j):
         l_ik, l_jk = stage_of(ring, k)
         if k == j - 1:
-            split_into(l_jk, receive(mailbox(MAIL, member, n, j, k), i - j))
+            split_into(l_jk, receive(mailbox(MAIL, member, n, j, k), i - j, tile.dtype))
         if ready <= k:
             ready = wait_for(PROGRESS, i, j, k, MAILED=True)
         while requested < gl.minimum(ready, k + 2):
@@ -74,9 +62,9 @@ def absorb(
             async_copy.commit_group()  # an empty group stands in for the step that is not ready
         async_copy.wait_group(1)
         barrier()  # every lane's share of step k has arrived
-        tile -= split_product(l_ik, l_jk, MMA)
+        tile = minus_product(tile, l_ik, l_jk)
         if owns_diagonal:
-            diagonal -= split_product(l_ik, l_ik, MMA)
+            diagonal = minus_product(diagonal, l_ik, l_ik)
     return tile, diagonal
 
 
@@ -87,23 +75,20 @@ def store_tile(
     layout: gl.constexpr = coalesced(TILE, TILE, strides.lines_are_columns, strides.vector)
     rows, columns = indices(TILE, TILE, layout)
     rows, columns = rows + i * TILE, columns + j * TILE
-    where = offsets(strides, member, rows, columns)
-    gl.store(
-        FACTOR + where,
-        gl.convert_layout(tile, layout),
-        inside(strides, rows, columns, n),
-        eviction_policy="evict_first",
-    )
+    where, mask = FACTOR + offsets(strides, member, rows, columns), inside(strides, rows, columns, n)
+    gl.store(where, gl.convert_layout(tile, layout), mask, eviction_policy="evict_first")
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "cohort", "n", "first", "last"])
 def ryuko_panel(
-    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
     SHADOW: gl.tensor, MAIL: gl.tensor, SCALES: gl.tensor, PROGRESS: gl.tensor, TICKETS: gl.tensor,
     batch: gl.tensor, cohort: gl.tensor, n: gl.tensor, first: gl.tensor, last: gl.tensor, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     """Factor tile columns `first` to `last` - 1, from which all earlier columns have been subtracted."""
     follow_previous_launch(CHAINED)
+    dtype: gl.constexpr = SOURCE.dtype.element_ty
+    MMA: gl.constexpr = mma_layout(dtype, 1, 1)
     tiles = gl.cdiv(n, TILE)
     member, task = draw_ticket(TICKETS + first, batch, cohort)
     i, j = tile_at(task - 1, first, tiles - 1)
@@ -111,27 +96,36 @@ def ryuko_panel(
     PROGRESS += member.to(gl.int64) * tiles * COUNTER_STRIDE
     owns_diagonal = (i == j + 1) & (i < last)
     rows = i * TILE + gl.arange(0, TILE, BY_LANE)
+    across = gl.arange(0, TILE, gl.SliceLayout(0, BY_ROW))[None, :]
+    size, zero = size_of(SIZES, member, n), gl.full([TILE, TILE], 0, dtype, BY_ROW)
+    if SIZES is not None and i * TILE >= size:
+        if owns_diagonal:
+            store_tile(FACTOR, factor, member, n, i, i, (rows[:, None] == i * TILE + across).to(dtype))
+        if j >= first:
+            store_tile(FACTOR, factor, member, n, i, j, zero)
+            store_tile(FACTOR, factor, member, n, j, i, zero)
+        return
     unscale = reciprocal(load_scales(SCALES, member, n, rows))
 
-    diagonal = gl.full([TILE, TILE], 0, gl.float32, MMA)
+    diagonal = gl.full([TILE, TILE], 0, dtype, MMA)
     if owns_diagonal:
         diagonal = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
 
-    solved = gl.full([TILE, TILE], 0, gl.float32, BY_ROW)
+    solved = zero
     if j >= first:
         tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
         tile, diagonal = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first)
         unsolved = gl.convert_layout(tile, BY_ROW)
-        l_jj = receive(mailbox(MAIL, member, n, j, j), i - j)
+        l_jj = receive(mailbox(MAIL, member, n, j, j), i - j, dtype)
         transposed = gl.allocate_shared_memory(l_jj.dtype, [TILE, TILE], UNSWIZZLED, gl.permute(l_jj, [1, 0]))
         solved = solve_rows(unsolved, transposed)
-        parts = gl.allocate_shared_memory(gl.float16, [2, TILE, TILE], SWIZZLED)
+        parts = new_parts(dtype, 2, TILE)
         l_ij = (parts.index(0), parts.index(1))
         split_into(l_ij, solved)
         if owns_diagonal:
             if i + 1 < tiles:
                 post(mailbox(MAIL, member, n, i, j), solved)
-            diagonal -= split_product(l_ij, l_ij, MMA)
+            diagonal = minus_product(diagonal, l_ij, l_ij)
         else:
             store_shadow(l_ij, SHADOW, member, n, i, j)
             publish(PROGRESS, i, j)
@@ -140,23 +134,21 @@ def ryuko_panel(
         finished, _, pivots = factor_block_column(((gl.convert_layout(diagonal, BY_ROW),),))
         if i + 1 < tiles:
             post(mailbox(MAIL, member, n, i, i), for_solving(finished[0], pivots))
-        report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, rows, n), 0))
-        store_tile(FACTOR, factor, member, n, i, i, lower_triangle(finished[0]) * unscale[:, None])
+        report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, rows, size), 0))
+        l_ii = lower_triangle(finished[0]) * unscale[:, None]
+        store_tile(FACTOR, factor, member, n, i, i, or_identity(SIZES, size, l_ii, rows[:, None], i * TILE + across))
 
     # Nothing waits for the caller's copy, so it comes last.
     if j >= first:
-        store_tile(FACTOR, factor, member, n, i, j, solved * unscale[:, None])
-        store_tile(FACTOR, factor, member, n, j, i, gl.full([TILE, TILE], 0, gl.float32, BY_ROW))
+        solved = or_identity(SIZES, size, solved * unscale[:, None], rows[:, None], j * TILE + across)
+        store_tile(FACTOR, factor, member, n, i, j, solved)
+        store_tile(FACTOR, factor, member, n, j, i, zero)
 
 
-def launch_panel(
-    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, scratch: Scratch, columns: range, cohort: int,
-    chained: bool,
-) -> Launch:  # fmt: skip
+def launch_panel(operands: Operands, scratch: Scratch, columns: range, cohort: int, chained: bool) -> Launch:
     """Factor `columns`, which start at a multiple of 32, and every row below them."""
-    batch, n, _ = source.shape
+    batch, n, _ = operands.source.shape
     first, last, tiles = (triton.cdiv(edge, TILE.value) for edge in (columns.start, columns.stop, n))
-    arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
     sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first, last=last, num_warps=1)
     programs = batch * (1 + tiles_in_panel(tiles - first - 1, last - first))
-    return ryuko_panel, programs, arguments | scratch._asdict() | sizes | chaining(chained)
+    return ryuko_panel, programs, operands.arguments() | scratch._asdict() | sizes | chaining(chained)

@@ -1,16 +1,18 @@
-"""Who factors which tile of a panel, and how one warp waits for another.
+"""Who factors which tile of a panel, and how one program waits for another.
 
-A warp draws a ticket when it starts. Tickets go out column by column, and a tile depends only on tiles to its left:
+A program draws a ticket when it starts. Tickets go out column by column, and a tile depends only on earlier ones.
+So a program waits only for others that already run, however few fit on the GPU and in whatever order they start.
 
-    0                A warp therefore waits only for warps that already run, however few of them fit on the GPU
-    1  1             and in whatever order programs start. The owner of (j + 1, j) goes on to the diagonal tile
-    2  4  4          beside it, which saves the critical path a trip through memory.
-    3  5  6  6
+    hopper_panel       ryuko_panel
+    0                  0
+    1  4               1  1             The owner of (j + 1, j) goes on to the diagonal tile beside it,
+    2  5  7            2  4  4          which saves the critical path a trip through memory.
+    3  6  8  9         3  5  6  6
 
 Each ticket number stands for `cohort` consecutive tickets, one for each of that many matrices. Cohorts follow one
 another, so that the shadows in use fit in L2.
 
-Each tile row has a progress counter: how many of its tiles, from the left, are in the shadow.
+Each tile row has a progress counter: for how many columns, from the left, it has stored what others need of it.
 """
 
 from triton.experimental import gluon
@@ -72,7 +74,7 @@ def wait_for(PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, k: gl.tensor, MAIL
 
 @gluon.jit
 def publish(PROGRESS: gl.tensor, i: gl.tensor, k: gl.tensor) -> None:
-    """Tile (i, k) is stored. A failed matrix publishes too, so nothing waits for ever."""
+    """Row i is done with column k. A failed matrix publishes too, so nothing waits for ever."""
     barrier()  # orders every lane's stores before the one lane's release
     gl.atomic_xchg(PROGRESS + i * COUNTER_STRIDE, k + 1, sem="release")
 

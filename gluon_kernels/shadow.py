@@ -1,12 +1,15 @@
-"""The shadow: finished tiles of L as two fp16 parts, so that fp16 tensor cores give float32 accuracy.
+"""The shadow: finished tiles of L in scratch, as the two parts that `products` multiplies.
 
+In float32 the parts are fp16, and must be kept in its range.
 |L[i,j]| <= sqrt(A[i,i]). Multiplying row i by a power of two near 2¹⁴ / sqrt(A[i,i]) is exact and puts the row
 in fp16's range, whatever the input's units. The kernels work on the scaled matrix S A S, whose factor is S L:
 
     S L  =  high + low            high = fp16(S L),  low = fp16(S L - high)
 
-A row overflows only if its own pivot fails anyway. SHADOW is one array, 32 wide. It holds each matrix's block
-columns in turn: first the high parts of the tiles below the diagonal, then their low parts.
+A row overflows only if its own pivot fails anyway. float64 needs no scaling: SCALES is None, and every scale is 1.
+
+SHADOW is one array, as wide as a part. It holds each matrix's block columns in turn: first the high parts of the
+tiles below the diagonal, then their low parts.
 
     high   .               low    .
            0  .                   3  .
@@ -16,20 +19,20 @@ columns in turn: first the high parts of the tiles below the diagonal, then thei
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from gluon_kernels.compat import async_load
+from gluon_kernels.products import TILE
 from gluon_kernels.strided import Strides, indices, inside, offsets
-
-TILE = gl.constexpr(32)
-SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(64, 16))
 
 
 @gluon.jit
 def scale_for(diagonal: gl.tensor) -> gl.tensor:
     """The power of two that takes sqrt(diagonal) into [2¹³, 2¹⁴). Finite for any bits."""
-    exponent = (diagonal.to(gl.int32, bitcast=True) >> 23) & 0xFF
-    return ((127 + 14 - ((exponent - 125) >> 1)) << 23).to(gl.float32, bitcast=True)
+    if diagonal.dtype == gl.float64:
+        return gl.full(diagonal.shape, 1, gl.float32, diagonal.type.layout)
+    else:
+        exponent = (diagonal.to(gl.int32, bitcast=True) >> 23) & 0xFF
+        return ((127 + 14 - ((exponent - 125) >> 1)) << 23).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
@@ -40,8 +43,11 @@ def reciprocal(scale: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def load_scales(SCALES: gl.tensor, member: gl.tensor, n: gl.tensor, rows: gl.tensor) -> gl.tensor:
-    padded = gl.cdiv(n, TILE) * TILE
-    return gl.load(SCALES + member.to(gl.int64) * padded + rows, rows < padded, other=1.0)
+    if SCALES is None:
+        return gl.full(rows.shape, 1, gl.float32, rows.type.layout)
+    else:
+        padded = gl.cdiv(n, TILE) * TILE
+        return gl.load(SCALES + member.to(gl.int64) * padded + rows, rows < padded, other=1.0)
 
 
 @gluon.jit
@@ -74,14 +80,6 @@ def store_unscaled(
     gl.store(FACTOR + offsets(strides, member, rows, columns), tile, inside(strides, rows, columns, n))
 
 
-@gluon.jit
-def split_into(buffers: gl.tuple, tile: gl.tensor) -> None:
-    """Write a tile to a (high, low) pair of buffers in shared memory."""
-    high = tile.to(gl.float16)
-    buffers[0].store(high)
-    buffers[1].store((tile - high.to(gl.float32)).to(gl.float16))
-
-
 def shadow_rows_for(tiles: int) -> int:
     """For one matrix of this many tile rows."""
     return tiles * (tiles - 1) * TILE.value
@@ -100,9 +98,13 @@ def shadow_pointers(
     SHADOW: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor, height: gl.constexpr
 ) -> gl.tuple:
     """Row numbers, and (high, low) pointers for moving block column k from tile i down, 16 bytes a lane."""
-    rows, columns = indices(height, TILE, gl.BlockedLayout([1, 8], [8, 4], [gl.num_warps(), 1], [1, 0]))
-    starts = [SHADOW + row.to(gl.int64) * TILE for row in shadow_rows(member, n, i, k)]
-    return rows, [start + (rows * TILE + columns) for start in starts]
+    WIDTH: gl.constexpr = TILE // 2 if SHADOW.dtype.element_ty == gl.float64 else TILE
+    vector: gl.constexpr = 128 // SHADOW.dtype.element_ty.primitive_bitwidth
+    lanes: gl.constexpr = WIDTH // vector
+    layout: gl.constexpr = gl.BlockedLayout([1, vector], [32 // lanes, lanes], [gl.num_warps(), 1], [1, 0])
+    rows, columns = indices(height, WIDTH, layout)
+    starts = [SHADOW + row.to(gl.int64) * WIDTH for row in shadow_rows(member, n, i, k)]
+    return rows, [start + (rows * WIDTH + columns) for start in starts]
 
 
 @gluon.jit
@@ -115,32 +117,24 @@ def store_shadow(
 
 
 @gluon.jit
-def request(buffers: gl.tuple, SHADOW: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor) -> None:
-    """Start copying block column k, from tile i down, into a (high, low) pair of buffers."""
+def request(
+    buffers: gl.tuple, SHADOW: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, step: gl.tensor
+) -> None:
+    """Start copying from tile i down. A step is a block column for a pair of buffers, and one part for a single one."""
     height: gl.constexpr = buffers[0].shape[0]
-    rows, pointers = shadow_pointers(SHADOW, member, n, i, k, height)
+    rows, pointers = shadow_pointers(SHADOW, member, n, i, step if len(buffers) == 2 else step // 2, height)
+    if len(buffers) == 1:
+        pointers = (gl.where(step % 2 == 0, pointers[0], pointers[1]),)
     mask = None if height == TILE else rows < n - i * TILE
-    for part in gl.static_range(2):
+    for part in gl.static_range(len(buffers)):
         async_load(buffers[part], pointers[part], mask, cache_modifier=".cg")
 
 
 @gluon.jit
-def stage_of(ring: gl.shared_memory_descriptor, k: gl.tensor) -> gl.tuple:
-    """The buffers for block column k, in a ring of shape [4 * stages, height, 32]: (high, low) of each operand."""
-    first = k % (ring.shape[0] // 4) * 4
-    return (ring.index(first), ring.index(first + 1)), (ring.index(first + 2), ring.index(first + 3))
-
-
-@gluon.jit
-def split_product(left: gl.tuple, right: gl.tuple, layout: gl.constexpr) -> gl.tensor:
-    """left @ rightᵀ from (high, low) pairs in shared memory, without low @ lowᵀ, which is under float32's rounding.
-
-    Tensor cores round their sums toward zero, and over a long sum that bias grows to hundreds of eps.
-    So a product starts from zero, takes its small terms first, and is added to the total in ordinary float32.
-    """
-    left_high, left_low = [part.load(gl.DotOperandLayout(0, layout, 2)) for part in left]
-    right_high, right_low = [part.permute([1, 0]).load(gl.DotOperandLayout(1, layout, 2)) for part in right]
-    product = gl.full([left_high.shape[0], right_high.shape[1]], 0, gl.float32, layout)
-    product = mma_v2(left_low, right_high, product)
-    product = mma_v2(left_high, right_low, product)
-    return mma_v2(left_high, right_high, product)
+def stage_of(ring: gl.shared_memory_descriptor, step: gl.tensor, PARTS: gl.constexpr = 2) -> gl.tuple:
+    """A step's buffers for each of the two operands, in a ring of 2 x PARTS buffers a stage."""
+    first = step % (ring.shape[0] // (2 * PARTS)) * (2 * PARTS)
+    if PARTS == 1:
+        return (ring.index(first),), (ring.index(first + 1),)
+    else:
+        return (ring.index(first), ring.index(first + 1)), (ring.index(first + 2), ring.index(first + 3))

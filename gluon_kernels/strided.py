@@ -4,7 +4,7 @@
 Offsets are 64-bit, because a batch or one matrix may hold more than 2³¹ elements.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton.experimental import gluon
@@ -21,16 +21,30 @@ class Strides(NamedTuple):
     vector: gl.constexpr  # elements in one memory access
 
 
-def strides_of(matrices: torch.Tensor) -> Strides:
-    """Describe a tensor of shape (batch, n, n)."""
+def strides_of(matrices: torch.Tensor, vectors: bool) -> Strides:
+    """Describe a tensor of shape (batch, n, n). A kernel that takes no `vectors` has half as many variants."""
     member, row, column = matrices.stride()
     line, element = (column, row) if row < column else (row, column)
-    vector = 16 // matrices.element_size()
+    vector = 16 // matrices.element_size() if vectors else 1
     if element != 1 or any(count % vector for count in (matrices.storage_offset(), member, line, matrices.shape[-1])):
         vector = 1
     return Strides(
         member, line, gl.constexpr(1) if element == 1 else element, gl.constexpr(row < column), gl.constexpr(vector)
     )
+
+
+class Operands(NamedTuple):
+    """The caller's tensors. A launch reads the matrices from `source` and writes them to `factor`."""
+
+    source: torch.Tensor
+    factor: torch.Tensor
+    info: torch.Tensor
+    sizes: torch.Tensor | None
+
+    def arguments(self, vectors: bool = True) -> dict[str, Any]:
+        """By the names that the kernels give them."""
+        strides = dict(source=strides_of(self.source, vectors), factor=strides_of(self.factor, vectors))
+        return dict(SOURCE=self.source, FACTOR=self.factor, INFO=self.info, SIZES=self.sizes) | strides
 
 
 @gluon.constexpr_function

@@ -1,4 +1,4 @@
-"""The pivot loop for a block column of 128 x 32, in a CTA of four warps with one row a lane.
+"""The pivot loop for a block column, 32 wide, in a CTA with one row a lane.
 
 warp 0     L00
 warp 1     L10  L11            In block column c, warp c holds the diagonal tile, and tells the others what they
@@ -11,13 +11,8 @@ from triton.experimental.gluon import language as gl
 
 from gluon_kernels.compat import reinterpret
 from gluon_kernels.pivots import STRIP, factor_strip, minus_multiple, minus_products
+from gluon_kernels.products import TILE
 from gluon_kernels.registers import UNSWIZZLED, by_row, column_of, four_rows, side_by_side
-from gluon_kernels.shadow import TILE
-
-HEIGHT = gl.constexpr(128)
-WARPS = gl.constexpr(HEIGHT.value // 32)
-ROWS = gl.constexpr(by_row(HEIGHT.value))
-MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS.value, 1], [16, 8]))
 
 
 @gluon.jit
@@ -33,10 +28,12 @@ def offer(exchange: gl.shared_memory_descriptor, columns: gl.tuple) -> None:
 @gluon.jit
 def from_warp(exchange: gl.shared_memory_descriptor, c: gl.tensor) -> gl.tuple:
     """Give every lane the four columns that warp c offered, each as a row. The compiler adds the barrier."""
+    HEIGHT: gl.constexpr = exchange.shape[0]
+    WARPS: gl.constexpr = HEIGHT // 32
     copied: gl.constexpr = gl.BlockedLayout([1, TILE, STRIP], [32, 1, 1], [WARPS, 1, 1], [2, 1, 0])
-    part = reinterpret(exchange, gl.float32, [WARPS, TILE, STRIP], UNSWIZZLED).index(c)
+    part = reinterpret(exchange, exchange.dtype, [WARPS, TILE, STRIP], UNSWIZZLED).index(c)
     strip = part.load(gl.SliceLayout(0, copied))[None, :, :]
-    copies, _ = gl.broadcast(strip, gl.full([HEIGHT, TILE, STRIP], 0, gl.float32, copied))
+    copies, _ = gl.broadcast(strip, gl.full([HEIGHT, TILE, STRIP], 0, exchange.dtype, copied))
     return four_rows(copies)
 
 
@@ -55,10 +52,11 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
     A finished strip and the next corner travel together, so there is one barrier for four pivots. That corner still
     lacks the strip's update, which every lane makes for itself.
     """
+    HEIGHT: gl.constexpr = block.shape[0]
     # The buffers alternate, so that an exchange's barrier also ends the reads of the one before.
-    corners = [gl.allocate_shared_memory(gl.float32, [HEIGHT, STRIP], UNSWIZZLED) for _ in (0, 1)]
-    strips = [gl.allocate_shared_memory(gl.float32, [HEIGHT, STRIP], UNSWIZZLED) for _ in (0, 1)]
-    lane = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS)) % TILE
+    corners = [gl.allocate_shared_memory(block.dtype, [HEIGHT, STRIP], UNSWIZZLED) for _ in (0, 1)]
+    strips = [gl.allocate_shared_memory(block.dtype, [HEIGHT, STRIP], UNSWIZZLED) for _ in (0, 1)]
+    lane = gl.arange(0, HEIGHT, gl.SliceLayout(1, by_row(HEIGHT))) % TILE
     pivots = column_of(block, 0)
     columns: gl.tuple = ()
     offer(corners[0], four_columns(block, 0))
@@ -80,12 +78,12 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
 
 
 @gluon.constexpr_function
-def swizzled(by_column: bool) -> gl.SwizzledSharedLayout:
-    """For float32 that is written in one layout and read in another, along rows or along columns."""
-    return gl.SwizzledSharedLayout(4, 1, 8, [0, 1] if by_column else [1, 0])
+def swizzled(dtype: gl.dtype, by_column: bool) -> gl.SwizzledSharedLayout:
+    """For a block that is written in one layout and read in another, along rows or along columns."""
+    return gl.SwizzledSharedLayout(128 // dtype.primitive_bitwidth, 1, 8, [0, 1] if by_column else [1, 0])
 
 
 @gluon.jit
 def relayout(block: gl.tensor, layout: gl.constexpr, BY_COLUMN: gl.constexpr) -> gl.tensor:
     """`convert_layout` in one pass. The compiler's own saves shared memory, at the price of eight barriers."""
-    return gl.allocate_shared_memory(gl.float32, [HEIGHT, TILE], swizzled(BY_COLUMN), block).load(layout)
+    return gl.allocate_shared_memory(block.dtype, block.shape, swizzled(block.dtype, BY_COLUMN), block).load(layout)

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.prepare import Scratch
-from gluon_kernels.shadow import TILE
-from gluon_kernels.strided import strides_of
+from gluon_kernels.products import TILE
+from gluon_kernels.strided import Operands
 
 BAND = gl.constexpr(16)
 
@@ -25,18 +24,12 @@ def locate_tile(n: gl.tensor, first: gl.tensor, last: gl.tensor, HEIGHT: gl.cons
 
 
 def tile_update(
-    source: torch.Tensor,
-    factor: torch.Tensor,
-    scratch: Scratch,
-    finished: range,
-    columns: range,
-    height: int,
-    width: int,
+    operands: Operands, scratch: Scratch, finished: range, columns: range, height: int, width: int
 ) -> tuple[int, dict[str, Any]]:
     """The programs and arguments that subtract the `finished` columns from `columns`."""
-    batch, n, _ = source.shape
+    batch, n, _ = operands.source.shape
     assert columns.stop == n or len(columns) % width == 0, "a tile would reach into columns that are not its own"
     start, first, last = (triton.cdiv(edge, TILE.value) for edge in (finished.start, columns.start, columns.stop))
-    matrices = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor))
+    matrices = {name: value for name, value in operands.arguments().items() if name != "INFO"}
     programs = batch * triton.cdiv(n - columns.start, height) * triton.cdiv(len(columns), width)
     return programs, matrices | dict(SCALES=scratch.SCALES, n=n, start=start, first=first, last=last)

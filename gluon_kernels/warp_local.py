@@ -1,7 +1,7 @@
-"""`four_q4` and `two_q4_64`: whole matrices in the registers of one warp.
+"""`eight_q4`, `four_q4` and `two_q4_64`: whole matrices in the registers of one warp.
 
-A CTA is one warp. It factors four matrices of n <= 32 with G = 8 lanes each, or two of n <= 64 with G = 16.
-A matrix is cut into at most four block rows ("q4"), and lane g of its group holds row g of each:
+A CTA is one warp. It factors eight matrices of n <= 16 with G = 4 lanes each, four of n <= 32 with G = 8, or two of
+n <= 64 with G = 16. A matrix is cut into at most four block rows ("q4"), and lane g of its group holds row g of each:
 
     rows 0  .. G-1     B00
     rows G  .. 2G-1    B10  B11              each B is G registers in every lane
@@ -11,7 +11,6 @@ A matrix is cut into at most four block rows ("q4"), and lane g of its group hol
 Nothing waits for another warp. All loads precede the first store, so the factor may overwrite the source.
 """
 
-import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -19,8 +18,9 @@ from triton.experimental.gluon import language as gl
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.pivots import NO_FAILURE, factor_block_column, failing_minor, lower_triangle
+from gluon_kernels.ragged import or_bad_size, or_identity, size_of
 from gluon_kernels.registers import BY_LANE, BY_ROW, side_by_side
-from gluon_kernels.strided import Strides, indices, offsets, strides_of, whole_vectors
+from gluon_kernels.strided import Operands, Strides, indices, offsets, whole_vectors
 
 
 @gluon.constexpr_function
@@ -110,51 +110,67 @@ def store_lines(
 
 @gluon.jit
 def factor_in_warp(
-    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
     batch: gl.tensor, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr,
 ) -> None:  # fmt: skip
     lane = gl.arange(0, 32, BY_LANE)
+    member = gl.program_id(0).to(gl.int64) * (32 // GROUP) + lane // GROUP
+    size = size_of(SIZES, gl.minimum(member, batch - 1), n)
+    across = gl.arange(0, GROUP, gl.SliceLayout(0, BY_ROW))[None, :]
     failure = gl.full([32], NO_FAILURE, gl.int32, BY_LANE)
     blocks = load_triangle(SOURCE, source, batch, n, GROUP, BLOCKS)
     finished: gl.tuple = ()
-    for r in gl.static_range(BLOCKS):
+    for c in gl.static_range(BLOCKS):
         block_column, blocks, pivots = factor_block_column(blocks)
-        failure = gl.minimum(failure, failing_minor(pivots, r * GROUP + lane % GROUP, n))
-        diagonal = (lower_triangle(block_column[0]),)
-        if factor.lines_are_columns:
-            store_lines(FACTOR, factor, batch, n, r, diagonal + block_column[1:], BLOCKS)
-        else:
-            left: gl.tuple = [column[0] for column in finished]
-            store_lines(FACTOR, factor, batch, n, r, left + diagonal, BLOCKS)
-        finished = [column[1:] for column in finished + (block_column,)]
+        failure = gl.minimum(failure, failing_minor(pivots, c * GROUP + lane % GROUP, size))
+        block_column = (lower_triangle(block_column[0]),) + block_column[1:]
+        if SIZES is not None:
+            padded: gl.tuple = ()
+            for r in gl.static_range(c, BLOCKS):
+                rows = (r * GROUP + lane % GROUP)[:, None]
+                padded += (or_identity(SIZES, size[:, None], block_column[r - c], rows, c * GROUP + across),)
+            block_column = padded
+        finished += (block_column,)
+        lines = block_column if factor.lines_are_columns else [column[0] for column in finished]
+        store_lines(FACTOR, factor, batch, n, c, lines, BLOCKS)
+        finished = [column[1:] for column in finished]
 
-    first_failure = gl.min(gl.reshape(failure, [32 // GROUP, GROUP]), 1)
-    member = gl.program_id(0).to(gl.int64) * (32 // GROUP) + gl.arange(0, 32 // GROUP, first_failure.type.layout)
-    gl.store(INFO + member, gl.where(first_failure == NO_FAILURE, 0, first_failure), member < batch)
+    first_failure = gl.min(gl.reshape(or_bad_size(SIZES, size, failure), [32 // GROUP, GROUP]), 1)
+    members = gl.program_id(0).to(gl.int64) * (32 // GROUP) + gl.arange(0, 32 // GROUP, first_failure.type.layout)
+    gl.store(INFO + members, gl.where(first_failure == NO_FAILURE, 0, first_failure), members < batch)
+
+
+@gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
+def eight_q4(
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
+    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, CHAINED: gl.constexpr,
+) -> None:  # fmt: skip
+    follow_previous_launch(CHAINED)
+    factor_in_warp(SOURCE, source, FACTOR, factor, INFO, SIZES, batch, n, 4, BLOCKS)
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
 def four_q4(
-    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
     batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_launch(CHAINED)
-    factor_in_warp(SOURCE, source, FACTOR, factor, INFO, batch, n, 8, BLOCKS)
+    factor_in_warp(SOURCE, source, FACTOR, factor, INFO, SIZES, batch, n, 8, BLOCKS)
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
 def two_q4_64(
-    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor,
+    SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
     batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, CHAINED: gl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_launch(CHAINED)
-    factor_in_warp(SOURCE, source, FACTOR, factor, INFO, batch, n, 16, BLOCKS)
+    factor_in_warp(SOURCE, source, FACTOR, factor, INFO, SIZES, batch, n, 16, BLOCKS)
 
 
-def launch_warp_local(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, chained: bool) -> Launch:
-    """Factor a batch of n <= 64."""
-    batch, n, _ = source.shape
-    kernel, group = (four_q4, 8) if n <= 32 else (two_q4_64, 16)
-    arguments = dict(SOURCE=source, source=strides_of(source), FACTOR=factor, factor=strides_of(factor), INFO=info)
+def launch_warp_local(operands: Operands, chained: bool) -> Launch:
+    """Factor a batch of n <= 64. In float64, n <= 32 is all that fits the registers."""
+    batch, n, _ = operands.source.shape
+    kernel, group = (eight_q4, 4) if n <= 16 else (four_q4, 8) if n <= 32 else (two_q4_64, 16)
+    arguments = operands.arguments(vectors=n > 16)
     sizes = dict(batch=batch, n=n, BLOCKS=triton.cdiv(n, group))
     return kernel, triton.cdiv(batch * group, 32), arguments | sizes | dict(num_warps=1) | chaining(chained)

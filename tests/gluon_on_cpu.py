@@ -18,7 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper.mbarrier import MBarrierLa
 from triton.runtime.jit import ConstexprFunction
 
 DTYPES = {gl.float16: "f2", gl.float32: "f4", gl.float64: "f8"}
-DTYPES |= {gl.int1: "?", gl.int32: "i4", gl.uint32: "u4", gl.int64: "i8"}
+DTYPES |= {gl.int1: "?", gl.int32: "i4", gl.uint32: "u4", gl.int64: "i8", gl.uint64: "u8"}
+GLUON_DTYPES = {np.dtype(code): dtype for dtype, code in DTYPES.items()}
 LONGEST_WAIT = 10_000
 
 program = types.SimpleNamespace()
@@ -61,6 +62,8 @@ def value(array, dtype=None):
 class Pointer:
     __array_ufunc__ = None
     type = Value.type
+    shape = property(lambda self: self.offsets.shape)
+    dtype = property(lambda self: types.SimpleNamespace(element_ty=GLUON_DTYPES[self.memory.dtype]))
 
     def __init__(self, memory, offsets):
         self.memory, self.offsets = memory, np.asarray(offsets, np.int64)
@@ -105,7 +108,7 @@ class Shared:
     layout = None
 
     def __init__(self, array):
-        self.array, self.shape = array, array.shape
+        self.array, self.shape, self.dtype = array, array.shape, GLUON_DTYPES.get(array.dtype)
 
     def load(self, layout):
         return value(self.array.copy())
@@ -202,6 +205,17 @@ def rsqrt(x):
     return value(1 / np.sqrt(np.where(np.abs(x) < np.finfo(x.dtype).tiny, x * 0, x)))
 
 
+def where(condition, a, b):
+    if isinstance(a, Pointer):
+        return Pointer(a.memory, np.where(condition, a.offsets, b.offsets))
+    return value(np.where(condition, a, b))
+
+
+def gluon_dtype(thing):
+    """What `thing.dtype` is in a kernel. NumPy needs that attribute of its arrays for itself."""
+    return GLUON_DTYPES[thing.dtype] if isinstance(thing, (np.ndarray, np.generic)) else thing.dtype
+
+
 def lifted(function):
     return lambda *operands: value(function(*operands))
 
@@ -245,13 +259,14 @@ OPERATIONS = {
     "full": lambda shape, fill, dtype, layout: value(np.full(shape, fill), dtype),
     "convert_layout": lambda x, layout, assert_trivial=False: x,
     "SliceLayout": nothing,
+    "DotOperandLayout": nothing,
     "broadcast": lambda a, b: tuple(map(value, np.broadcast_arrays(a, b))),
     "gather": lifted(np.take_along_axis),
     "join": lambda a, b: value(np.stack([a, b], -1)),
     "split": lambda x: (x[..., 0], x[..., 1]),
     "reshape": lambda x, shape: x.reshape(shape),
     "permute": lambda x, order: x.transpose(order),
-    "where": lifted(np.where),
+    "where": where,
     "sqrt": lifted(np.sqrt),
     "rsqrt": rsqrt,
     "minimum": lifted(np.minimum),
@@ -264,6 +279,7 @@ OPERATIONS = {
 PTX_HELPERS = {
     "load_acquire": lambda pointer: load(pointer, volatile=True),
     "store_relaxed": store,
+    "rough_rsqrt": lambda x: (rsqrt(x).view("u8") >> 32 << 32).view("f8"),
     "follow_previous_launch": nothing,
     "fence_async_global": nothing,
 }
@@ -276,13 +292,18 @@ class Namespace:
         vars(self).update(vars(module) | {name: OPERATIONS[name] for name in OPERATIONS if hasattr(module, name)})
 
 
-class ComprehensionsMakeTuples(ast.NodeTransformer):
+class AsGluonReadsIt(ast.NodeTransformer):
+    def visit_Attribute(self, node):
+        node = self.generic_visit(node)
+        call = ast.Call(ast.Name("gluon_dtype", ast.Load()), [node.value], [])
+        return ast.copy_location(call, node) if node.attr == "dtype" else node
+
     def visit_ListComp(self, node):
         return ast.copy_location(ast.Call(ast.Name("tuple", ast.Load()), [self.generic_visit(node)], []), node)
 
 
 def code_of(kernel):
-    tree = ast.fix_missing_locations(ComprehensionsMakeTuples().visit(kernel.parse()))
+    tree = ast.fix_missing_locations(AsGluonReadsIt().visit(kernel.parse()))
     module = compile(tree, f"<{kernel.fn.__module__}>", "exec")
     return next(constant for constant in module.co_consts if isinstance(constant, types.CodeType))
 
@@ -306,7 +327,7 @@ def translate(thing):
     if source.__name__ in PTX_HELPERS:
         return PTX_HELPERS[source.__name__]
     if source not in _translated:
-        scope = {}
+        scope = {"gluon_dtype": gluon_dtype, "range": lambda *ends: [value(k, "i4") for k in range(*ends)]}
         _translated[source] = types.FunctionType(code_of(thing), scope, source.__name__, source.__defaults__)
         scope.update({name: translate(item) for name, item in source.__globals__.items()})
     return _translated[source]

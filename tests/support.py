@@ -111,6 +111,8 @@ def in_blocks(**numbers):
 
 
 KERNEL_ROUTES = [
+    Route("gluon", "one_a_lane", 7),
+    Route("gluon", "eight_q4", 14),
     Route("gluon", "four_q4", 28),
     Route("gluon", "two_q4_64", 60),
     Route("gluon", "one_q4_128", 100),
@@ -120,6 +122,13 @@ KERNEL_ROUTES = [
     Route("gluon", "split_update", 260, config=narrow(hopper_depth=1000)),
     Route("gluon", "hopper_update", 260, config=narrow(), label="128"),
     Route("gluon", "hopper_update", 260, config=narrow(tall_depth=1), label="256"),
+    Route("gluon", "one_a_lane", 7, torch.float64),
+    Route("gluon", "eight_q4", 11, torch.float64),
+    Route("gluon", "four_q4", 28, torch.float64),
+    Route("gluon", "one_q4_128", 50, torch.float64, label="64"),
+    Route("gluon", "one_q4_128", 100, torch.float64),
+    Route("gluon", "ryuko_panel", 132, torch.float64),
+    Route("gluon", "split_update", 260, torch.float64, config=narrow()),
     Route("triton", "factor_block", 12),
     Route("triton", "factor_block", 12, torch.float64),
     Route("triton", "dot_update", 68, config=TritonConfig()),

@@ -57,7 +57,7 @@ def test_each_call_launches_with_its_own_addresses(driver, triton, triton_scratc
     given = torch.empty(PROBLEM.shape), torch.empty(PROBLEM.batch, dtype=torch.int32)
     for A, out in zip(torch.empty(2, *PROBLEM.shape), [(None, None), given], strict=True):
         driver.launches.clear()
-        results = run(A, *out)
+        results = run(A, *out, None)
         assert all(place is None or place is result for place, result in zip(out, results, strict=True))
         addresses = {id(meta): real.data_ptr() for meta, real in zip(operands, (A, *results), strict=True)}
         for (kernel, programs, planned), passed in zip(launches, driver.launches, strict=True):

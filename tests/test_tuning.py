@@ -97,7 +97,7 @@ def test_the_ranges_cover_every_batch_once():
 
 def test_an_inaccurate_configuration_is_rejected(monkeypatch, capsys):
     class Sloppy:
-        def run(self, A, out, out_info):
+        def run(self, A, out, out_info, sizes):
             return torch.linalg.cholesky(A).half().float(), None
 
     monkeypatch.setattr(tune, "make_plan", lambda *_: Sloppy())

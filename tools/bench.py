@@ -22,7 +22,7 @@ import dispatch
 from dispatch.probe import versions
 from dispatch.tiers import TIERS
 from tools.matrices import spd
-from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, measure, sweep
+from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, copy_bound, measure, sweep
 from tools.timing import ceilings, default_device, host_microseconds
 
 REPORT_VERSION = 1
@@ -39,7 +39,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     shapes = parser.add_mutually_exclusive_group()
     shapes.add_argument("--shape", type=parse_shape, action="append", help="batch x n, like 64x256; repeatable")
-    shapes.add_argument("--suite", choices=SUITES, help="a named set of shapes; the default is the grid of 15")
+    shapes.add_argument(
+        "--suite", choices=[*SUITES, "copy"], help="a named set of shapes; the default is the grid of 15"
+    )
     shapes.add_argument("--sweep", type=int, metavar="SEED", help="30 random shapes")
     parser.add_argument("--tier", choices=TIERS, help="pin a tier")
     parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
@@ -68,10 +70,11 @@ def show(report: dict[str, Any]) -> None:
     table = Table(
         title=f"{report['dtype']}, {report['layout']}, on {report['device']}", box=box.SIMPLE, padding=(0, 1, 0, 0)
     )
-    for heading in ("batch × n", "µs", "torch µs", "speed-up", "E", "torch E", "floor", "scratch", "tier"):
+    for heading in ("batch × n", "µs", "torch µs", "speed-up", "E", "torch E", "÷ clone", "floor", "scratch", "tier"):
         table.add_column(heading, justify="right")
     for row in report["rows"]:
         numbers = [f"{row[key]:,.1f}" for key in ("us", "torch_us", "speedup", "error", "torch_error")]
+        numbers.append(f"{row['us'] / row['clone_us']:,.2f}")
         shares = ["", ""]
         if row["floor_us"] is not None:
             shares = [f"{row['floor_us'] / row['us']:.0%}", f"{row['scratch_bytes'] / row['input_bytes']:.2f}×"]
@@ -103,7 +106,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"cannot write {options.plot}. Name a .png or .svg file in a folder that exists.")
     if not options.shape and not torch.cuda.is_available():
         parser.error("the suites are sized for a GPU, and there is none. Name a small shape, like --shape 64x256.")
-    shapes = options.shape or (SUITES[options.suite or "grid"] if options.sweep is None else sweep(options.sweep))
+    suites = SUITES | {"copy": copy_bound(getattr(torch, options.dtype))}
+    shapes = options.shape or (suites[options.suite or "grid"] if options.sweep is None else sweep(options.sweep))
     try:
         report = benchmark(shapes, options.dtype, options.tier, options.layout)
     except dispatch.TierUnavailable as error:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import dispatch
+from dispatch.ragged import within
 from tools.matrices import error, promised_error
 from tools.timing import Function, floor_microseconds, microseconds, timing_inputs, torch_microseconds
 
@@ -22,7 +23,12 @@ USERS = [
 ]  # fmt: skip
 TINY = [(1048576, 3), (262144, 6), (65536, 16), (512, 4), (10, 4), (1, 1)]
 EDGES = [(batch, n + 1) for batch, n in GRID]  # one past a power of two: a partial tile, and unaligned rows
-LAYOUTS = ("plain", "upper", "column-major", "in-place")
+LAYOUTS = ("plain", "upper", "column-major", "in-place", "ragged")
+
+
+def copy_bound(dtype: torch.dtype, size: int = 16 << 20) -> list[Shape]:
+    """Each n from 2 to 16, in a batch of at least `size` bytes."""
+    return [(-(-size // (n * n * dtype.itemsize)), n) for n in range(2, 17)]
 
 
 def sweep(seed: int, count: int = 30) -> list[Shape]:
@@ -54,18 +60,24 @@ def measure(shape: Shape, dtype: torch.dtype, device: torch.device, tier: str | 
     A, upper, in_place = inputs[0], layout == "upper", layout == "in-place"
     info = torch.empty(shape[0], dtype=torch.int32, device=device)
 
+    sizes, meant = None, A
+    if layout == "ragged":
+        sizes = torch.randint(1, shape[1] + 1, shape[:1], generator=torch.Generator().manual_seed(0)).to(device)
+        meant = A.where(within(sizes, shape[1]), torch.eye(shape[1], dtype=dtype, device=device))
+
     def ours(A: torch.Tensor) -> Any:
-        return dispatch.cholesky_ex(A, upper=upper, out=(A, info) if in_place else None, tier=tier)
+        return dispatch.cholesky_ex(A, upper=upper, out=(A, info) if in_place else None, tier=tier, sizes=sizes)
 
     def error_of(result: Any) -> float:
-        return float("inf") if result.info.any() else error(A, result.L.mT if upper else result.L)
+        return float("inf") if result.info.any() else error(meant, result.L.mT if upper else result.L)
 
-    expected = dispatch.explain(A, upper=upper, out=A if in_place else None, tier=tier)
+    expected = dispatch.explain(A, upper=upper, out=A if in_place else None, tier=tier, sizes=sizes)
     with dispatch.recording() as records:
         row: dict[str, Any] = {"batch": shape[0], "n": shape[1], "us": microseconds(ours, inputs, overwrites=in_place)}
         row["error"] = error_of(ours(A.clone() if in_place else A))
     row["torch_us"] = torch_microseconds(inputs, upper)
-    row["torch_error"] = error_of(torch.linalg.cholesky_ex(A, upper=upper))
+    row["torch_error"] = error_of(torch.linalg.cholesky_ex(meant, upper=upper))
+    row["clone_us"] = microseconds(torch.clone, inputs)
     row["speedup"] = row["torch_us"] / row["us"]
     row |= {"tier": records[-1].tier, "kernels": [kernel.name for kernel in records[-1].kernels]}
     row |= dict.fromkeys(("floor_us", "scratch_bytes", "held_bytes")) | {"input_bytes": A.nbytes}

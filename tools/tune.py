@@ -73,9 +73,9 @@ def cost_of(tier: str, problem: Problem, device: Capabilities) -> Callable[[Conf
             plan = make_plan(tier, problem, device, config)
         except CompileFailure as failure:
             return reject(config, str(failure))
-        if not (found := error(hard, plan.run(hard, None, None)[0])) <= bound:
+        if not (found := error(hard, plan.run(hard, None, None, None)[0])) <= bound:
             return reject(config, f"E is {found:.1f}, above the promised {bound:.1f}")
-        return microseconds(lambda A: plan.run(A, None, None), inputs, 5)
+        return microseconds(lambda A: plan.run(A, None, None, None), inputs, 5)
 
     def reject(config: Config, reason: str) -> float:
         print(f"{problem.batch}x{problem.n}: rejected {config}: {reason}", file=sys.stderr)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.ragged import BAD_SIZE, or_identity, size_of
 from triton_kernels.cholesky.strided import load_columns, pointers, store_columns
 
 WIDTH = tl.constexpr(32)
@@ -35,13 +36,13 @@ def is_positive_normal(pivots: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["first"])
 def factor_block(
-    SOURCE: tl.tensor, source: tl.tuple, FACTOR: tl.tensor, factor: tl.tuple, INFO: tl.tensor,
+    SOURCE: tl.tensor, source: tl.tuple, FACTOR: tl.tensor, factor: tl.tuple, INFO: tl.tensor, SIZES: tl.tensor,
     n: tl.tensor, first: tl.tensor, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """What lies above the diagonal or below row n, NaN included, never reaches the entries that are kept."""
     member, index = tl.program_id(0), tl.arange(0, SIZE)
-    rows = first * WIDTH + index
-    a11 = load_columns(SOURCE, source, member, n, rows, first * WIDTH)
+    rows, size = first * WIDTH + index, size_of(SIZES, member, n)
+    a11 = load_columns(SOURCE, source, member, size, rows, first * WIDTH)
     l11: tl.tuple = ()
     pivots = a11[0]
     for j in tl.static_range(SIZE):
@@ -49,38 +50,47 @@ def factor_block(
         column = minus_earlier(a11[j], l11, l11, row)
         pivots = tl.where(index == j, column, pivots)
         l11 += (tl.where(index >= j, column * tl.rsqrt(tl.gather(column, row, 0)), 0.0),)
-    store_columns(FACTOR, factor, member, n, rows, first * WIDTH, l11)
+    store_columns(FACTOR, factor, member, n, rows, first * WIDTH, or_identity(SIZES, size, l11, rows, first * WIDTH))
 
-    failure = tl.min(tl.where(is_positive_normal(pivots) | (rows >= n), NO_FAILURE, rows + 1))
+    failure = tl.min(tl.where(is_positive_normal(pivots) | (rows >= size), NO_FAILURE, rows + 1))
+    if SIZES is not None:
+        failure = tl.where(size == BAD_SIZE, BAD_SIZE, failure)
     earlier = tl.load(INFO + member, first > 0, other=0)
     tl.store(INFO + member, tl.where(failure == NO_FAILURE, 0, failure), earlier == 0)
 
 
 @triton.jit(do_not_specialize=["first"])
 def solve_below(
-    SOURCE: tl.tensor, source: tl.tuple, FACTOR: tl.tensor, factor: tl.tuple, n: tl.tensor, first: tl.tensor
-) -> None:
+    SOURCE: tl.tensor, source: tl.tuple, FACTOR: tl.tensor, factor: tl.tuple, SIZES: tl.tensor, n: tl.tensor,
+    first: tl.tensor,
+) -> None:  # fmt: skip
     """By substitution, which is as accurate for an ill-conditioned L11 as for any other."""
     tiles_below = tl.cdiv(n, WIDTH) - first - 1
     member = tl.program_id(0) // tiles_below
     columns = first * WIDTH + tl.arange(0, WIDTH)
     rows = columns + (1 + tl.program_id(0) % tiles_below) * WIDTH
-    a21 = load_columns(SOURCE, source, member, n, rows, first * WIDTH)
+    size = size_of(SIZES, member, n)
+    tl.store(pointers(FACTOR, factor, member, columns[:, None], rows[None, :]), 0.0, rows[None, :] < n)
+    if SIZES is not None and tl.min(rows) >= size:
+        tl.store(pointers(FACTOR, factor, member, rows[:, None], columns[None, :]), 0.0, rows[:, None] < n)
+        return
+    a21 = load_columns(SOURCE, source, member, size, rows, first * WIDTH)
     l11 = load_columns(FACTOR, factor, member, n, columns, first * WIDTH)
     reciprocals = 1.0 / tl.load(pointers(FACTOR, factor, member, columns, columns))
     l21: tl.tuple = ()
     for j in tl.static_range(WIDTH):
         row = tl.full([WIDTH], j, tl.int32)
         l21 += (minus_earlier(a21[j], l21, l11, row) * tl.gather(reciprocals, row, 0),)
-    store_columns(FACTOR, factor, member, n, rows, first * WIDTH, l21)
-    tl.store(pointers(FACTOR, factor, member, columns[:, None], rows[None, :]), 0.0, rows[None, :] < n)
+    store_columns(FACTOR, factor, member, n, rows, first * WIDTH, or_identity(SIZES, size, l21, rows, first * WIDTH))
 
 
-def launch_panel(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, columns: range) -> list[Launch]:
+def launch_panel(
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, sizes: torch.Tensor | None, columns: range
+) -> list[Launch]:
     """Factor at most 32 `columns`, which start at a multiple of 32, and every row below them."""
     batch, n, _ = source.shape
     matrices = dict(SOURCE=source, source=source.stride(), FACTOR=factor, factor=factor.stride())
-    arguments = matrices | dict(n=n, first=columns.start // WIDTH.value, num_warps=1)
+    arguments = matrices | dict(SIZES=sizes, n=n, first=columns.start // WIDTH.value, num_warps=1)
     size = min(WIDTH.value, max(4, triton.next_power_of_2(n)))
     launches = [(factor_block, batch, arguments | dict(INFO=info, SIZE=size))]
     if columns.stop < n:

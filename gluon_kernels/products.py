@@ -1,0 +1,79 @@
+"""total - left rightᵀ on tensor cores, at the accuracy of the total's dtype.
+
+An operand of 32 columns waits in shared memory as two parts, whose form the dtype chooses:
+
+    float32     high = fp16(tile),  low = fp16(tile - high)         three fp16 products; `shadow` keeps them in range
+    float64     its first 16 columns,  its last 16 columns          two float64 products
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from gluon_kernels.compat import FLOAT64_MMA_ROWS
+
+TILE = gl.constexpr(32)
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(64, 16))
+SWIZZLED_FLOAT64 = gl.constexpr(gl.SwizzledSharedLayout(4, 1, 4, [1, 0]))
+
+
+@gluon.constexpr_function
+def mma_layout(dtype: gl.dtype, warps_down: int, warps_across: int) -> gl.NVMMADistributedLayout:
+    rows = FLOAT64_MMA_ROWS if dtype == gl.float64 else 16
+    return gl.NVMMADistributedLayout([2, 0], [warps_down, warps_across], [rows, 8])
+
+
+@gluon.jit
+def new_parts(dtype: gl.constexpr, count: gl.constexpr, height: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Buffers for `count` parts of operands of this dtype."""
+    if dtype == gl.float64:
+        return gl.allocate_shared_memory(gl.float64, [count, height, TILE // 2], SWIZZLED_FLOAT64)
+    else:
+        return gl.allocate_shared_memory(gl.float16, [count, height, TILE], SWIZZLED)
+
+
+@gluon.jit
+def split_into(buffers: gl.tuple, tile: gl.tensor) -> None:
+    """Write a tile's two parts to a pair of buffers."""
+    if tile.dtype == gl.float64:
+        halves = gl.split(gl.permute(gl.reshape(tile, [tile.shape[0], 2, TILE // 2]), [0, 2, 1]))
+        buffers[0].store(halves[0])
+        buffers[1].store(halves[1])
+    else:
+        high = tile.to(gl.float16)
+        buffers[0].store(high)
+        buffers[1].store((tile - high.to(gl.float32)).to(gl.float16))
+
+
+@gluon.jit
+def split_product(left: gl.tuple, right: gl.tuple, layout: gl.constexpr) -> gl.tensor:
+    """left @ rightᵀ from (high, low) pairs, without low @ lowᵀ, which is under float32's rounding.
+
+    Tensor cores round their fp16 sums toward zero, and over a long sum that bias grows to hundreds of eps.
+    So a product starts from zero, takes its small terms first, and is added to the total in ordinary float32.
+    """
+    left_high, left_low = [part.load(gl.DotOperandLayout(0, layout, 2)) for part in left]
+    right_high, right_low = [part.permute([1, 0]).load(gl.DotOperandLayout(1, layout, 2)) for part in right]
+    product = gl.full([left_high.shape[0], right_high.shape[1]], 0, gl.float32, layout)
+    product = mma_v2(left_low, right_high, product)
+    product = mma_v2(left_high, right_low, product)
+    return mma_v2(left_high, right_high, product)
+
+
+@gluon.jit
+def minus_float64_product(total: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """These sums round to nearest, so they go straight into the total. The sign is free; `-left` would be 0 - left."""
+    return mma_v2(left * -1.0, right, total)
+
+
+@gluon.jit
+def minus_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tensor:
+    """total - left @ rightᵀ, from parts in shared memory. In float64 they may come one at a time."""
+    layout: gl.constexpr = total.type.layout
+    if total.dtype == gl.float64:
+        for part in gl.static_range(len(left)):
+            operand = right[part].permute([1, 0]).load(gl.DotOperandLayout(1, layout, 1))
+            total = minus_float64_product(total, left[part].load(gl.DotOperandLayout(0, layout, 1)), operand)
+        return total
+    else:
+        return total - split_product(left, right, layout)
