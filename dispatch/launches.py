@@ -63,7 +63,9 @@ def gluon_launches(
         return launch_split_update(operands._replace(source=current), scratch, finished, columns, chained)
 
     yield launch_prepare(operands, scratch, not in_blocks, chained)
-    yield from factor_blocked(source, factor, is_panel, panel, update)
+    # A float64 update is one running sum. At depth d it can err by 1.5 √d eps, and the promise is 64 or √n.
+    deepest = max(1024, n // 3) if source.dtype == torch.float64 else None
+    yield from factor_blocked(source, factor, is_panel, panel, update, deepest)
 
 
 def dot_arithmetic(dtype: torch.dtype, device: Capabilities) -> str:

@@ -13,10 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dispatch.capabilities import Capabilities
 from dispatch.problem import Problem
 
 TABLE_VERSION = 1
+FAST_FLOAT64 = (80, 90, 100)  # on the others float64 runs at 1/32 of float32's rate or less
 SHIPPED_TABLES = Path(__file__).parent / "tables"
 
 
@@ -92,9 +95,17 @@ def entries_for(device: Capabilities) -> tuple[Entry, ...]:
     return () if path is None else read_table(path)
 
 
+def default_config(tier: str, problem: Problem, device: Capabilities) -> Config:
+    """Safe on every GPU. Where float64 is slow, arithmetic is the only limit, and a single panel wastes least of it."""
+    if tier == "gluon" and problem.dtype == torch.float64 and device.sm not in FAST_FLOAT64:
+        return GluonConfig(panel_area=1 << 62)
+    return CONFIGS[tier]()
+
+
 def config_for(tier: str, problem: Problem, device: Capabilities) -> Config:
-    """The first entry that covers the problem, or else the defaults, which are safe on every GPU."""
-    return next((entry.config for entry in entries_for(device) if entry.covers(tier, problem)), CONFIGS[tier]())
+    """The first entry that covers the problem, or else the default."""
+    covering = (entry.config for entry in entries_for(device) if entry.covers(tier, problem))
+    return next(covering, None) or default_config(tier, problem, device)
 
 
 def read_table(path: Path) -> tuple[Entry, ...]:

@@ -21,11 +21,11 @@ from gluon_kernels.mail import mailbox
 from gluon_kernels.pivots import failing_minor, for_solving, solve_rows
 from gluon_kernels.products import SWIZZLED, TILE, minus_product, mma_layout, split_into
 from gluon_kernels.ragged import or_identity
-from gluon_kernels.registers import UNSWIZZLED, by_row
+from gluon_kernels.registers import UNSWIZZLED, by_row, swizzled
 from gluon_kernels.schedule import COUNTER_STRIDE, report
 from gluon_kernels.shadow import shadow_pointers
 from gluon_kernels.strided import Strides, coalesced, indices, offsets, whole_vectors
-from gluon_kernels.tall import factor_tall, swizzled
+from gluon_kernels.tall import factor_tall
 
 HEIGHT = gl.constexpr(128)
 WARPS = gl.constexpr(HEIGHT.value // 32)

@@ -1,4 +1,4 @@
-"""total - left rightᵀ on tensor cores, at the accuracy of the total's dtype.
+"""left rightᵀ on tensor cores, at the accuracy of float32 or of float64.
 
 An operand of 32 columns waits in shared memory as two parts, whose form the dtype chooses:
 
@@ -61,19 +61,20 @@ def split_product(left: gl.tuple, right: gl.tuple, layout: gl.constexpr) -> gl.t
 
 
 @gluon.jit
-def minus_float64_product(total: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    """These sums round to nearest, so they go straight into the total. The sign is free; `-left` would be 0 - left."""
-    return mma_v2(left * -1.0, right, total)
+def plus_float64_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tensor:
+    """total + left @ rightᵀ, from any number of parts. These sums round to nearest, so a run of them may be long."""
+    layout: gl.constexpr = total.type.layout
+    for part in gl.static_range(len(left)):
+        operand = right[part].permute([1, 0]).load(gl.DotOperandLayout(1, layout, 1))
+        total = mma_v2(left[part].load(gl.DotOperandLayout(0, layout, 1)), operand, total)
+    return total
 
 
 @gluon.jit
 def minus_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tensor:
-    """total - left @ rightᵀ, from parts in shared memory. In float64 they may come one at a time."""
+    """total - left @ rightᵀ. The total is rounded once, and not once for each column."""
     layout: gl.constexpr = total.type.layout
     if total.dtype == gl.float64:
-        for part in gl.static_range(len(left)):
-            operand = right[part].permute([1, 0]).load(gl.DotOperandLayout(1, layout, 1))
-            total = minus_float64_product(total, left[part].load(gl.DotOperandLayout(0, layout, 1)), operand)
-        return total
+        return total - plus_float64_product(gl.full(total.shape, 0, total.dtype, layout), left, right)
     else:
         return total - split_product(left, right, layout)

@@ -15,6 +15,12 @@ BY_LANE = gl.constexpr(gl.SliceLayout(1, BY_ROW.value))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
+@gluon.constexpr_function
+def swizzled(dtype: gl.dtype, by_column: bool) -> gl.SwizzledSharedLayout:
+    """For a block that is written in one layout and read in another, along rows or along columns."""
+    return gl.SwizzledSharedLayout(128 // dtype.primitive_bitwidth, 1, 8, [0, 1] if by_column else [1, 0])
+
+
 @gluon.jit
 def column_of(block: gl.tensor, k: gl.constexpr) -> gl.tensor:
     """Emits no instruction."""

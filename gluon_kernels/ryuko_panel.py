@@ -32,7 +32,7 @@ from gluon_kernels.pivots import (
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, minus_product, mma_layout, new_parts, split_into
 from gluon_kernels.ragged import or_identity, size_of
-from gluon_kernels.registers import BY_LANE, BY_ROW, UNSWIZZLED
+from gluon_kernels.registers import BY_LANE, BY_ROW, UNSWIZZLED, swizzled
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
 from gluon_kernels.shadow import load_scaled, load_scales, reciprocal, request, stage_of, store_shadow
 from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside, offsets
@@ -40,9 +40,9 @@ from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside,
 
 @gluon.jit
 def absorb(
-    tile: gl.tensor, diagonal: gl.tensor, owns_diagonal: gl.tensor, SHADOW: gl.tensor, MAIL: gl.tensor,
-    PROGRESS: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, first: gl.tensor,
-) -> gl.tuple:  # fmt: skip
+    tile: gl.tensor, diagonal: gl.shared_memory_descriptor, owns_diagonal: gl.tensor, SHADOW: gl.tensor,
+    MAIL: gl.tensor, PROGRESS: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, first: gl.tensor,
+) -> gl.tensor:  # fmt: skip
     """Subtract block columns `first` to j - 1. If the next one is ready, it travels while this one multiplies."""
     ring = new_parts(tile.dtype, 4 * 2, TILE)
     ready, requested = first, first
@@ -64,8 +64,8 @@ def absorb(
         barrier()  # every lane's share of step k has arrived
         tile = minus_product(tile, l_ik, l_jk)
         if owns_diagonal:
-            diagonal = minus_product(diagonal, l_ik, l_ik)
-    return tile, diagonal
+            diagonal.store(minus_product(diagonal.load(tile.type.layout), l_ik, l_ik))
+    return tile
 
 
 @gluon.jit
@@ -107,14 +107,15 @@ def ryuko_panel(
         return
     unscale = reciprocal(load_scales(SCALES, member, n, rows))
 
-    diagonal = gl.full([TILE, TILE], 0, dtype, MMA)
+    # In registers it would spill, and every acquire empties the L1 cache, where spills live.
+    diagonal = gl.allocate_shared_memory(dtype, [TILE, TILE], swizzled(dtype, False))
     if owns_diagonal:
-        diagonal = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
+        diagonal.store(load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA))
 
     solved = zero
     if j >= first:
         tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
-        tile, diagonal = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first)
+        tile = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first)
         unsolved = gl.convert_layout(tile, BY_ROW)
         l_jj = receive(mailbox(MAIL, member, n, j, j), i - j, dtype)
         transposed = gl.allocate_shared_memory(l_jj.dtype, [TILE, TILE], UNSWIZZLED, gl.permute(l_jj, [1, 0]))
@@ -125,13 +126,13 @@ def ryuko_panel(
         if owns_diagonal:
             if i + 1 < tiles:
                 post(mailbox(MAIL, member, n, i, j), solved)
-            diagonal = minus_product(diagonal, l_ij, l_ij)
+            diagonal.store(minus_product(diagonal.load(MMA), l_ij, l_ij))
         else:
             store_shadow(l_ij, SHADOW, member, n, i, j)
             publish(PROGRESS, i, j)
 
     if owns_diagonal:
-        finished, _, pivots = factor_block_column(((gl.convert_layout(diagonal, BY_ROW),),))
+        finished, _, pivots = factor_block_column(((diagonal.load(BY_ROW),),))
         if i + 1 < tiles:
             post(mailbox(MAIL, member, n, i, i), for_solving(finished[0], pivots))
         report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, rows, size), 0))

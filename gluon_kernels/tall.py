@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from gluon_kernels.compat import reinterpret
 from gluon_kernels.pivots import STRIP, factor_strip, minus_multiple, minus_products
 from gluon_kernels.products import TILE
-from gluon_kernels.registers import UNSWIZZLED, by_row, column_of, four_rows, side_by_side
+from gluon_kernels.registers import UNSWIZZLED, by_row, column_of, four_rows, side_by_side, swizzled
 
 
 @gluon.jit
@@ -75,12 +75,6 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
         for q in gl.static_range(STRIP):
             pivots = gl.where(lane == after - STRIP + q, strip_pivots[q], pivots)
     return side_by_side([column[:, None] for column in columns]), pivots
-
-
-@gluon.constexpr_function
-def swizzled(dtype: gl.dtype, by_column: bool) -> gl.SwizzledSharedLayout:
-    """For a block that is written in one layout and read in another, along rows or along columns."""
-    return gl.SwizzledSharedLayout(128 // dtype.primitive_bitwidth, 1, 8, [0, 1] if by_column else [1, 0])
 
 
 @gluon.jit

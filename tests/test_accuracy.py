@@ -10,8 +10,10 @@ from tests.support import (
     GPU,
     KERNEL_ROUTES,
     ROUTES,
+    Route,
     assert_factor,
     each,
+    in_blocks,
     lowered_precision,
     narrow,
     needs_gpu,
@@ -19,6 +21,8 @@ from tests.support import (
     spd,
 )
 from tools.matrices import FAMILIES, error
+
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 
 
 def factor(tier, A, config=None):
@@ -28,9 +32,9 @@ def factor(tier, A, config=None):
     return L, [kernel.name for kernel in records[0].kernels]
 
 
-def well_conditioned(batch, n):
+def well_conditioned(batch, n, dtype=torch.float32):
     """A condition number under 5, so that factors agree entry by entry."""
-    return spd("wishart", batch, n, seed=n) + torch.eye(n, device=DEVICE)
+    return spd("wishart", batch, n, dtype, seed=n) + torch.eye(n, device=DEVICE)
 
 
 def assert_tiers_agree(A):
@@ -38,22 +42,46 @@ def assert_tiers_agree(A):
     triton, _ = factor("triton", A)
     reference = torch.linalg.cholesky(A.double())
     for left, right in ((gluon, triton), (gluon, reference), (triton, reference)):
-        torch.testing.assert_close(left.double(), right.double(), rtol=0, atol=32 * torch.finfo(torch.float32).eps)
+        torch.testing.assert_close(left.double(), right.double(), rtol=0, atol=32 * torch.finfo(A.dtype).eps)
     return kernels
 
 
+@DTYPES
 @pytest.mark.parametrize("n", range(1, 67))
-def test_every_small_order(n):
-    A = well_conditioned(5 if GPU else 1, n)
-    kernels = assert_tiers_agree(A)
-    assert kernels == (["four_q4"] if n <= 32 else ["two_q4_64"] if n <= 64 else ["one_q4_128"])
-    double, _ = factor("triton", A.double())
-    torch.testing.assert_close(double, torch.linalg.cholesky(A.double()), rtol=0, atol=1e-14)
+def test_every_small_order(n, dtype):
+    largest = {"one_a_lane": 8, "eight_q4": 16, "four_q4": 32, "two_q4_64": 64 if dtype == torch.float32 else 0}
+    expected = next((kernel for kernel in largest if n <= largest[kernel]), "one_q4_128")
+    assert assert_tiers_agree(well_conditioned(5 if GPU else 1, n, dtype)) == [expected]
 
 
+@DTYPES
 @pytest.mark.parametrize("n", [95, 96, 97, 127, 128, 129, 160, 161, 255, 256, 257])
-def test_both_sides_of_tile_edges(n):
-    assert assert_tiers_agree(well_conditioned(1, n)) == (["one_q4_128"] if n <= 128 else ["prepare", "ryuko_panel"])
+def test_both_sides_of_tile_edges(n, dtype):
+    expected = ["one_q4_128"] if n <= 128 else ["prepare", "ryuko_panel"]
+    assert assert_tiers_agree(well_conditioned(1, n, dtype)) == expected
+
+
+@pytest.mark.parametrize("n", [129, 192, 193, 256, 257, 353, 384, 385, 513])
+@pytest.mark.parametrize("width", [256, 8192])
+def test_both_sides_of_block_edges(n, width):
+    with Route("gluon", "hopper_panel", n, config=in_blocks(block_width=width)).running():
+        A = spd("rbf", 3, n)
+        assert_factor(A, *dispatch.cholesky_ex(A))
+
+
+@DTYPES
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 5, 8, 9, 16])
+@pytest.mark.parametrize("batch", [9, 127, 128, 129, 290])
+def test_tiny_matrices_in_partly_filled_programs(batch, n, dtype):
+    """A guard follows the batch, and only the last member fails."""
+    A = spd("graded", batch, n, dtype)
+    A[-1, -1, -1] = 0
+    L, info = A.new_full((batch + 1, n, n), 7), torch.full((batch + 1,), 7, dtype=torch.int32, device=DEVICE)
+    with running("gluon"):
+        dispatch.cholesky_ex(A, out=(L[:batch], info[:batch]))
+    assert_factor(A[:-1], L[: batch - 1])
+    assert info.tolist() == [0] * (batch - 1) + [n, 7]
+    assert (L[-1] == 7).all()
 
 
 @needs_gpu
@@ -67,6 +95,32 @@ def test_both_sides_of_wide_panel_edges(n):
 def test_gluon_updates_at_tile_edges(n, numbers):
     _, kernels = factor("gluon", spd("rbf", 1, n), narrow(**numbers))
     assert any(name.endswith("_update") for name in kernels) == (n > 256)
+
+
+@pytest.mark.parametrize("n", [257, 384, 545])
+def test_float64_updates_at_tile_edges(n):
+    assert "split_update" in factor("gluon", spd("rbf", 1, n, torch.float64), narrow())[1]
+
+
+def test_float64_update_too_deep_for_one_sum():
+    A = spd("lowrank", 1, 2304, torch.float64)
+    assert "split_update" in factor("gluon", A, narrow())[1]
+
+
+@needs_gpu
+@pytest.mark.parametrize("n", [4096, 9000])
+@pytest.mark.parametrize("large", ["diagonal", "everywhere"])
+def test_float64_sums_of_many_small_terms(n, large):
+    """Entries just above 1 round most coarsely, and here they meet a small term from every column."""
+    base = torch.eye(n, device=DEVICE) if large == "diagonal" else 1.01
+    factor("gluon", spd("wishart", 1, n, torch.float64) * 0.02 + base)
+
+
+@DTYPES
+def test_all_ones_in_the_low_bits_is_not_an_empty_mailbox(dtype):
+    A = torch.eye(132, dtype=dtype, device=DEVICE)[None] * 4
+    A[0, 40, 3] = A[0, 3, 40] = A[0, 5, 2] = A[0, 2, 5] = 1 - torch.finfo(dtype).eps / 2
+    assert factor("gluon", A)[0][0, 40, 3] == A[0, 40, 3] / 2
 
 
 @pytest.mark.parametrize("n", [160, 193])
@@ -94,12 +148,14 @@ def test_families_at_full_size(family, batch, n):
     A = spd(family, batch, n)
     factor("gluon", A)
     factor("triton", A)
+    factor("gluon", A.double())
     factor("triton", A.double())
 
 
 @each(KERNEL_ROUTES)
-@pytest.mark.parametrize("exponent", [-105, 105])
-def test_extreme_scales(route, exponent):
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_extreme_scales(route, sign):
+    exponent = sign * (105 if route.dtype == torch.float32 else 1000)
     A = well_conditioned(2, route.n).to(route.dtype) * 2.0**exponent
     assert_factor(A, *route.factor(A))
 

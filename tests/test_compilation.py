@@ -12,9 +12,13 @@ from dispatch.problem import plain_problem
 from dispatch.survey import Sample, distinct_jobs, everyday
 from tests.support import python
 
-GLUON = {"four_q4", "two_q4_64", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
+EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
 HOPPER = {"hopper_panel", "hopper_update"}
-PORTABLE = {(name, dtype) for name in ("factor_block", "solve_below", "dot_update") for dtype in ("float32", "float64")}
+PORTABLE = {"factor_block", "solve_below", "dot_update"}
+
+
+def names(tier, dtype, ragged=False):
+    return {kernel["name"] for kernel in tier["kernels"] if (kernel["dtype"], kernel["ragged"]) == (dtype, ragged)}
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
@@ -22,10 +26,12 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     result = python("tools/probe.py", "--arch", arch, "--json", "--require", "gluon")
     report = json.loads(result.stdout)
     gluon, triton, _ = report["targets"][0]["tiers"]
-    expected = set() if arch in ("sm_75", "gfx942") else GLUON | (HOPPER if arch == "sm_90" else set())
+    expected = set() if arch in ("sm_75", "gfx942") else EITHER_DTYPE
+    single = expected and expected | {"two_q4_64"} | (HOPPER if arch == "sm_90" else set())
     assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
-    assert {kernel["name"] for kernel in gluon["kernels"]} == expected
-    assert {(kernel["name"], kernel["dtype"]) for kernel in triton["kernels"]} == PORTABLE
+    assert (names(gluon, "float32"), names(gluon, "float64")) == (single, expected)
+    assert names(gluon, "float32", ragged=True) == single - {"eight_q4", "two_q4_64"}  # these share four_q4's body
+    assert names(triton, "float32") == names(triton, "float64") == names(triton, "float32", ragged=True) == PORTABLE
     for kernel in gluon["kernels"] + triton["kernels"]:
         assert (kernel["error"], kernel["ran"]) == (None, False)
         assert kernel["registers"] > 0
@@ -38,10 +44,10 @@ import torch
 from dispatch import capabilities, survey
 device, samples = capabilities.of_arch("sm_90"), []
 for sample in survey.one_of_each(torch.device("meta"), device):
-    n = sample.problem.n - 5
+    n = max(2, sample.problem.n - 5)
     source = ((2 * n * n, 2 * n, 2), 4)
-    if sample.tier == "gluon":
-        samples.append(sample._replace(problem=sample.problem._replace(upper=True)))
+    if sample.tier == "gluon" and not sample.problem.ragged:
+        samples.append(sample._replace(problem=sample.problem._replace(upper=True, ragged=True)))
         samples.append(sample._replace(problem=sample.problem._replace(shape=torch.Size((2, n, n)), source=source)))
 print({result.get("error") for result in survey.compile_jobs(survey.distinct_jobs(samples, device))})
 """
@@ -63,8 +69,9 @@ def samples_for(shapes, tier="gluon", dtype=torch.float32, upper=False):
 
 @pytest.mark.parametrize("batch", [1, 3, 10, 24, 100, 200, 512])
 @pytest.mark.parametrize("upper", [False, True])
-def test_a_growing_order_compiles_at_most_twenty_kernels(batch, upper):
-    assert len(variants_of(samples_for(((batch, n) for n in range(1, 1101)), upper=upper))) <= 20
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_growing_order_compiles_at_most_twenty_kernels(batch, upper, dtype):
+    assert len(variants_of(samples_for(((batch, n) for n in range(1, 1101)), dtype=dtype, upper=upper))) <= 20
 
 
 def test_the_portable_tier_does_too():
@@ -76,10 +83,10 @@ print(max(len(variants_of(samples_for(shapes, "triton", dtype))) for dtype in (t
     assert int(python("-c", code).stdout) <= 20
 
 
-def test_warming_covers_contiguous_float32_input():
+def test_warming_covers_contiguous_input():
     warmed = variants_of(sample for sample in everyday(META, H100) if sample.tier == "gluon")
     shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
-    assert variants_of(samples_for(shapes)) <= warmed
+    assert variants_of(samples_for(shapes)) | variants_of(samples_for(shapes, dtype=torch.float64)) <= warmed
 
 
 def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():

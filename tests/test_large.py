@@ -53,7 +53,9 @@ def test_batch_of_65536(route):
 
 @needs_gpu
 @TIERS
-@pytest.mark.parametrize("batch, n", [(10_000_000, 10), (2_100_000, 32), (530_000, 64), (133_000, 128), (84_000, 160)])
+@pytest.mark.parametrize(
+    "batch, n", [(34_000_000, 8), (10_000_000, 10), (2_100_000, 32), (530_000, 64), (133_000, 128), (84_000, 160)]
+)
 def test_huge_batch(tier, batch, n):
     require_memory(30)
     with running(tier):
@@ -68,7 +70,7 @@ def test_one_matrix_past_two_billion_elements(tier):
         assert_scaled_staircases(1, 46400)
 
 
-@pytest.mark.parametrize("tier, n", [("gluon", 12), ("gluon", 68), ("gluon", 132), ("triton", 36)])
+@pytest.mark.parametrize("tier, n", [("gluon", 3), ("gluon", 12), ("gluon", 68), ("gluon", 132), ("triton", 36)])
 def test_batch_offsets_past_two_billion(tier, n):
     """Runs without a GPU too: the pages between the members are never touched."""
     if DEVICE.type == "cuda":
@@ -80,7 +82,8 @@ def test_batch_offsets_past_two_billion(tier, n):
 
 
 @pytest.mark.parametrize("n", [129, 130, 160, 161, 193, 257, 1025])
-def test_scratch_is_within_its_bound(n):
-    problem = plain_problem(10_000, n, torch.float32, torch.device("meta"))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_scratch_is_within_its_bound(n, dtype):
+    problem = plain_problem(10_000, n, dtype, torch.device("meta"))
     launches, operands = plans.list_launches("gluon", problem, Capabilities("cuda", "sm_80"), GluonConfig())
     assert 0 < sum(tensor.nbytes for tensor in runners.scratch_of(launches, operands)) <= 1.25 * operands[0].nbytes

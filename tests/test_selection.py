@@ -57,7 +57,8 @@ def select(device, n=200, dtype=F32, batch=4, tier=None):
         (nvidia(90), F32, "gluon", []),
         (nvidia(100), F32, "gluon", []),
         (nvidia(120), F32, "gluon", []),
-        (nvidia(90), F64, "triton", ["no torch.float64"]),
+        (nvidia(75), F64, "triton", ["not sm_75"]),
+        (nvidia(90), F64, "gluon", []),
         (nvidia(90), C64, "torch", ["no torch.complex64", "no torch.complex64"]),
         (nvidia(90, interpreted=True), F32, "triton", ["interpreter"]),
         (nvidia(90, triton=(3, 5)), F32, "torch", ["3.5 is too old", "3.5 is too old"]),
@@ -138,15 +139,16 @@ def test_every_field_of_a_call_changes_its_key(monkeypatch):
     monkeypatch.setattr(execution, "plan_for", Problem)
     plain, other, unaligned = torch.zeros(2, 8, 8), torch.zeros(2, 8, 8), torch.zeros(129)[1:].view(2, 8, 8)
 
-    def key(A=plain, out=other, op="cholesky", upper=False, precision="full", tier=None):
+    def key(A=plain, out=other, op="cholesky", upper=False, precision="full", tier=None, sizes=None):
         options = op, upper, precision, tier
-        return execution.plan_new(A, options) if out is None else execution.plan_into(A, out, options)
+        return execution.plan_new(A, sizes, options) if out is None else execution.plan_into(A, sizes, out, options)
 
     changes = [
         ("op", key(op="cholesky_ex")), ("shape", key(plain[:1])), ("dtype", key(plain.double())),
         ("device", key(plain.to("meta"))), ("source", key(plain.mT)), ("source", key(unaligned)),
         ("out", key(out=None)), ("out", key(out=other.mT)), ("out", key(out=unaligned)),
         ("upper", key(upper=True)), ("precision", key(precision="other")), ("tier", key(tier="gluon")),
+        ("ragged", key(sizes=torch.tensor([1, 2]))),
     ]  # fmt: skip
     assert {name for name, _ in changes} == set(Problem._fields)
     assert key(plain.clone()) == key()

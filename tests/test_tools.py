@@ -35,7 +35,7 @@ def test_probe_reports_a_kernel_that_does_not_fit(monkeypatch, capsys):
     assert command_line.main(["--arch", "sm_120", "--require", "gluon"]) == 1
     out, err = capsys.readouterr()
     assert "211" in out
-    assert "four_q4 failed" in err
+    assert "one_a_lane failed" in err
 
 
 def test_warming_reports_failures(monkeypatch, capsys):
@@ -44,7 +44,7 @@ def test_warming_reports_failures(monkeypatch, capsys):
     monkeypatch.setattr(command_line, "everyday", lambda *place: list(one_of_each(*place))[1:3])
     monkeypatch.setattr(command_line, "compile_jobs", lambda _: [{}, {"error": "no ptxas"}])
     assert command_line.main(["--arch", "sm_100", "--warm"]) == 1
-    assert capsys.readouterr().out == "two_q4_64 failed for sm_100: no ptxas\n1 of 2 kernels are in Triton's cache.\n"
+    assert capsys.readouterr().out == "four_q4 failed for sm_100: no ptxas\n1 of 2 kernels are in Triton's cache.\n"
 
 
 def test_probe_refuses_a_malformed_table(own_tables, fresh_caches, capsys):
@@ -62,13 +62,19 @@ def test_probe_refuses_a_malformed_table(own_tables, fresh_caches, capsys):
         (bench.main, ["--shape", "64"], "like 64x256"),
         (bench.main, ["--shape", "0x8"], "like 64x256"),
         (bench.main, ["--shape", "2x8", "--plot", "no/such/folder.png"], "folder that exists"),
-        (bench.main, ["--shape", "2x8", "--tier", "gluon", "--dtype", "float64"], "gluon tier cannot run"),
     ],
 )
 def test_bad_command_lines(main, arguments, text, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert text in capsys.readouterr().err
+
+
+def test_benchmark_of_a_tier_that_cannot_run(monkeypatch, capsys):
+    monkeypatch.setattr(bench, "default_device", lambda: torch.device("cpu"))
+    with pytest.raises(SystemExit, match="2"):
+        bench.main(["--shape", "2x8", "--tier", "gluon"])
+    assert "gluon tier cannot run" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("layout", measure.LAYOUTS)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dispatch import capabilities, tuning
+from dispatch import capabilities, plans, tuning
 from dispatch.capabilities import Capabilities
 from dispatch.problem import plain_problem
 from dispatch.tuning import Entry, GluonConfig, TritonConfig
@@ -36,6 +36,14 @@ def test_an_owners_table_is_used_within_its_ranges(own_tables):
     assert config_for(B200, 2, 100, dtype=torch.float64) == GluonConfig()
     assert config_for(B200, 2, 100, "triton") == TritonConfig()
     assert config_for(replace(B200, name="NVIDIA GB200"), 2, 100) == GluonConfig()
+
+
+@pytest.mark.parametrize("arch, updates", [("sm_80", True), ("sm_89", False), ("sm_100", True), ("sm_120", False)])
+def test_slow_float64_defaults_to_one_panel(arch, updates):
+    device, problem = Capabilities("cuda", arch), plain_problem(1, 8192, torch.float64, torch.device("meta"))
+    launches, _ = plans.list_launches("gluon", problem, device, tuning.config_for("gluon", problem, device))
+    assert any(kernel.__name__ == "split_update" for kernel, _, _ in launches) == updates
+    assert config_for(device, 1, 8192) == GluonConfig()
 
 
 def test_a_written_table_replaces_the_shipped_one():

@@ -101,11 +101,12 @@ def tune(
     name, console = str(dtype).removeprefix("torch."), Console(stderr=True)
     todo = list(cells(dtype, largest_input))
     for batches, orders, batch, n in track(todo, f"{tier} {name}", console=console, auto_refresh=False):
-        cost = cost_of(tier, plain_problem(batch, n, dtype, where), device)
-        best = descend(CONFIGS[tier](), cost)
+        problem = plain_problem(batch, n, dtype, where)
+        cost, default = cost_of(tier, problem, device), tuning.default_config(tier, problem, device)
+        best = descend(default, cost)
         if cost(best) == float("inf"):
             raise SystemExit(f"No configuration works at {batch}x{n}, so no table was written. Run tools/probe.py.")
-        if best != CONFIGS[tier]():
+        if best != default:
             yield Entry(tier, name, batches, orders, best)
 
 
