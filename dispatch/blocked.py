@@ -29,7 +29,6 @@ def factor_blocked(
     is_panel: Callable[[range], bool],
     panel: Callable[[torch.Tensor, range], list[Launch]],
     update: Callable[[torch.Tensor, range, range], Launch],
-    deepest: int | None = None,
 ) -> Iterator[Launch]:
     """Halve the columns until they make a panel, which leaves most of the work in a few deep updates.
 
@@ -38,17 +37,16 @@ def factor_blocked(
                            L22 := the right half
 
     The first launch to touch a column reads it from `source`. Every launch writes to `factor`.
-    An update of more than `deepest` columns is made in two launches.
     """
 
     def factor_columns(columns: range) -> Iterator[Launch]:
+        current = source if columns.start == 0 else factor
         if is_panel(columns):
-            yield from panel(source if columns.start == 0 else factor, columns)
+            yield from panel(current, columns)
         else:
             left, right = halves(columns)
             yield from factor_columns(left)
-            for finished in halves(left) if deepest and len(left) > deepest else (left,):
-                yield update(source if finished.start == 0 else factor, finished, right)
+            yield update(current, left, right)
             yield from factor_columns(right)
 
     return factor_columns(range(source.shape[-1]))

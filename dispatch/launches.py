@@ -38,7 +38,7 @@ def gluon_launches(
         return
 
     scratch = scratch_for(source)
-    cohort = max(1, config.cohort_rows // n)
+    cohort = max(1, config.cohort_rows // (n if sizes is None else n // 2))  # ragged members count as half
     # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process. It has no float64.
     hopper = device.sm == 90 and source.dtype == torch.float32
     in_blocks = hopper and n >= config.block_order and batch * n * n >= config.block_area
@@ -63,9 +63,7 @@ def gluon_launches(
         return launch_split_update(operands._replace(source=current), scratch, finished, columns, chained)
 
     yield launch_prepare(operands, scratch, not in_blocks, chained)
-    # A float64 update is one running sum. At depth d it can err by 1.5 √d eps, and the promise is 64 or √n.
-    deepest = max(1024, n // 3) if source.dtype == torch.float64 else None
-    yield from factor_blocked(source, factor, is_panel, panel, update, deepest)
+    yield from factor_blocked(source, factor, is_panel, panel, update)
 
 
 def dot_arithmetic(dtype: torch.dtype, device: Capabilities) -> str:

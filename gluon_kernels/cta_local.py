@@ -13,7 +13,6 @@ written, so the factor may replace the source.
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
@@ -22,6 +21,7 @@ from gluon_kernels.pivots import NO_FAILURE, failing_minor
 from gluon_kernels.products import (
     SWIZZLED,
     TILE,
+    minus_float64,
     minus_product,
     mma_layout,
     new_parts,
@@ -76,7 +76,7 @@ def minus_stored(block: gl.tensor, FACTOR: gl.tensor, strides: Strides, n: gl.te
     for k in range(0, c * TILE, DEPTH):
         left = gl.load(FACTOR + offsets(strides, gl.program_id(0), rows, k + across), (rows >= c * TILE) & (rows < n))
         right = gl.load(FACTOR + offsets(strides, gl.program_id(0), columns, k + down), columns < n)
-        block = mma_v2(left * -1.0, right, block)  # the sign is free, where `-left` would be 0 - left
+        block = minus_float64(block, left, right)
     return block
 
 

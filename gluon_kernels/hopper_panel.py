@@ -48,12 +48,13 @@ def in_pairs(by_column: bool) -> gl.SwizzledSharedLayout:
 @gluon.jit
 def load_slabs(SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, task: gl.tuple) -> gl.tuple:
     """The block of S A S, in two halves. It passes through shared memory so that whole lines travel together."""
-    member, n, _, i, j, _ = task
+    member, n, size, i, j, _ = task
+    reach = gl.minimum(n, gl.cdiv(size, TILE) * TILE)
     staged = gl.allocate_shared_memory(gl.float32, [HEIGHT, HEIGHT], in_pairs(strides.lines_are_columns))
     rows, columns = indices(HEIGHT, HEIGHT, coalesced(HEIGHT, HEIGHT, strides.lines_are_columns, strides.vector))
     rows, columns = rows + i * TILE, columns + j * TILE
     where = SOURCE + offsets(strides, member, rows, columns)
-    async_load(staged, where, inside(strides, rows, columns, n), eviction_policy="evict_first")
+    async_load(staged, where, inside(strides, rows, columns, reach), eviction_policy="evict_first")
     async_copy.commit_group()
     down, across = indices(SLAB, HEIGHT, WGMMA)
     row_scales = [load_scales(SCALES, member, n, i * TILE + slab * SLAB + down) for slab in (0, 1)]

@@ -61,20 +61,31 @@ def split_product(left: gl.tuple, right: gl.tuple, layout: gl.constexpr) -> gl.t
 
 
 @gluon.jit
-def plus_float64_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tensor:
-    """total + left @ rightᵀ, from any number of parts. These sums round to nearest, so a run of them may be long."""
-    layout: gl.constexpr = total.type.layout
-    for part in gl.static_range(len(left)):
-        operand = right[part].permute([1, 0]).load(gl.DotOperandLayout(1, layout, 1))
-        total = mma_v2(left[part].load(gl.DotOperandLayout(0, layout, 1)), operand, total)
-    return total
+def minus_float64(total: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """total - left @ right, from registers. The sign is free, where `-left` would be 0 - left."""
+    return mma_v2(left * -1.0, right, total)
 
 
 @gluon.jit
 def minus_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tensor:
-    """total - left @ rightᵀ. The total is rounded once, and not once for each column."""
+    """total - left @ rightᵀ. float64 sums round to nearest, so they go straight into the total, part by part."""
     layout: gl.constexpr = total.type.layout
     if total.dtype == gl.float64:
-        return total - plus_float64_product(gl.full(total.shape, 0, total.dtype, layout), left, right)
+        for part in gl.static_range(len(left)):
+            operand = right[part].permute([1, 0]).load(gl.DotOperandLayout(1, layout, 1))
+            total = minus_float64(total, left[part].load(gl.DotOperandLayout(0, layout, 1)), operand)
+        return total
     else:
         return total - split_product(left, right, layout)
+
+
+@gluon.jit
+def minus_square(total: gl.tensor, parts: gl.tuple) -> gl.tensor:
+    """total - L Lᵀ, for a tile on the diagonal, which is rounded only once.
+
+    A's diagonal can stay large through all n columns, and n roundings of it would err by more than √n eps.
+    """
+    if total.dtype == gl.float64:
+        return total + minus_product(gl.full(total.shape, 0, total.dtype, total.type.layout), parts, parts)
+    else:
+        return minus_product(total, parts, parts)

@@ -30,7 +30,7 @@ from gluon_kernels.pivots import (
     solve_rows,
 )
 from gluon_kernels.prepare import Scratch
-from gluon_kernels.products import TILE, minus_product, mma_layout, new_parts, split_into
+from gluon_kernels.products import TILE, minus_product, minus_square, mma_layout, new_parts, split_into
 from gluon_kernels.ragged import or_identity, size_of
 from gluon_kernels.registers import BY_LANE, BY_ROW, UNSWIZZLED, swizzled
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
@@ -39,10 +39,29 @@ from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside,
 
 
 @gluon.jit
+def set_aside(tile: gl.tensor) -> gl.tensor:
+    """In float64 a second tile would spill, which is slow here: every acquire empties the L1 cache."""
+    if tile.dtype == gl.float64:
+        return gl.allocate_shared_memory(tile.dtype, tile.shape, swizzled(tile.dtype, False), tile)
+    else:
+        return tile
+
+
+@gluon.jit
+def update_diagonal(diagonal: gl.tensor, parts: gl.tuple) -> gl.tensor:
+    """Takes and returns what `set_aside` does."""
+    if diagonal.dtype == gl.float64:
+        diagonal.store(minus_square(diagonal.load(mma_layout(gl.float64, 1, 1)), parts))
+        return diagonal
+    else:
+        return minus_square(diagonal, parts)
+
+
+@gluon.jit
 def absorb(
-    tile: gl.tensor, diagonal: gl.shared_memory_descriptor, owns_diagonal: gl.tensor, SHADOW: gl.tensor,
-    MAIL: gl.tensor, PROGRESS: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, first: gl.tensor,
-) -> gl.tensor:  # fmt: skip
+    tile: gl.tensor, diagonal: gl.tensor, owns_diagonal: gl.tensor, SHADOW: gl.tensor, MAIL: gl.tensor,
+    PROGRESS: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, first: gl.tensor,
+) -> gl.tuple:  # fmt: skip
     """Subtract block columns `first` to j - 1. If the next one is ready, it travels while this one multiplies."""
     ring = new_parts(tile.dtype, 4 * 2, TILE)
     ready, requested = first, first
@@ -64,8 +83,8 @@ def absorb(
         barrier()  # every lane's share of step k has arrived
         tile = minus_product(tile, l_ik, l_jk)
         if owns_diagonal:
-            diagonal.store(minus_product(diagonal.load(tile.type.layout), l_ik, l_ik))
-    return tile
+            diagonal = update_diagonal(diagonal, l_ik)
+    return tile, diagonal
 
 
 @gluon.jit
@@ -107,15 +126,15 @@ def ryuko_panel(
         return
     unscale = reciprocal(load_scales(SCALES, member, n, rows))
 
-    # In registers it would spill, and every acquire empties the L1 cache, where spills live.
-    diagonal = gl.allocate_shared_memory(dtype, [TILE, TILE], swizzled(dtype, False))
+    diagonal = gl.full([TILE, TILE], 0, dtype, MMA)
     if owns_diagonal:
-        diagonal.store(load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA))
+        diagonal = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
+    diagonal = set_aside(diagonal)
 
     solved = zero
     if j >= first:
         tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
-        tile = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first)
+        tile, diagonal = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first)
         unsolved = gl.convert_layout(tile, BY_ROW)
         l_jj = receive(mailbox(MAIL, member, n, j, j), i - j, dtype)
         transposed = gl.allocate_shared_memory(l_jj.dtype, [TILE, TILE], UNSWIZZLED, gl.permute(l_jj, [1, 0]))
@@ -126,13 +145,14 @@ def ryuko_panel(
         if owns_diagonal:
             if i + 1 < tiles:
                 post(mailbox(MAIL, member, n, i, j), solved)
-            diagonal.store(minus_product(diagonal.load(MMA), l_ij, l_ij))
+            diagonal = update_diagonal(diagonal, l_ij)
         else:
             store_shadow(l_ij, SHADOW, member, n, i, j)
             publish(PROGRESS, i, j)
 
     if owns_diagonal:
-        finished, _, pivots = factor_block_column(((diagonal.load(BY_ROW),),))
+        a_ii = diagonal.load(BY_ROW) if dtype == gl.float64 else gl.convert_layout(diagonal, BY_ROW)
+        finished, _, pivots = factor_block_column(((a_ii,),))
         if i + 1 < tiles:
             post(mailbox(MAIL, member, n, i, i), for_solving(finished[0], pivots))
         report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, rows, size), 0))

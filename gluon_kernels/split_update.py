@@ -1,10 +1,7 @@
 """`split_update`: subtract finished columns from those to their right,  A22 := A22 - L21 L21ᵀ,  with `mma_v2`.
 
 A CTA owns one square tile of A22 and waits for no other. The shadow of L21 passes through a ring of shared-memory
-stages, so that the next two steps are on their way while this one multiplies. A step is 32 columns.
-
-In float64 a step is 16 columns, and the registers hold only one tile. So that tile is the sum of the products, from
-zero, and A22 comes in at the end.
+stages, so that the next two steps are on their way while this one multiplies. A step is 32 columns, or 16 in float64.
 """
 
 from triton.experimental import gluon
@@ -15,7 +12,7 @@ from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
 from gluon_kernels.prepare import Scratch
-from gluon_kernels.products import TILE, minus_product, mma_layout, new_parts, plus_float64_product
+from gluon_kernels.products import TILE, minus_product, minus_square, mma_layout, new_parts
 from gluon_kernels.ragged import size_of
 from gluon_kernels.shadow import load_scaled, request, stage_of, store_unscaled
 from gluon_kernels.strided import Operands, Strides
@@ -33,14 +30,10 @@ def split_update(
     """Subtract tile columns `start` to `first` - 1 from tile columns `first` to `last` - 1."""
     follow_previous_launch(CHAINED)
     dtype: gl.constexpr = SOURCE.dtype.element_ty
-    MMA: gl.constexpr = mma_layout(dtype, 2, 4)
     PARTS: gl.constexpr = 1 if dtype == gl.float64 else 2  # of each operand, in a step
     member, i, j = locate_tile(n, first, last, SIZE, SIZE)
     if (j <= i) & (i * TILE < size_of(SIZES, member, n)):
-        if dtype == gl.float64:
-            tile = gl.full([SIZE, SIZE], 0, dtype, MMA)
-        else:
-            tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
+        tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), mma_layout(dtype, 2, 4))
         ring = new_parts(dtype, 2 * PARTS * STAGES, SIZE)
         begin, end = start * (2 // PARTS), first * (2 // PARTS)
         for step in range(begin - (STAGES - 1), end):
@@ -53,9 +46,7 @@ def split_update(
             async_copy.commit_group()
             if step >= begin:
                 l_ik, l_jk = stage_of(ring, step, PARTS)
-                tile = (plus_float64_product if dtype == gl.float64 else minus_product)(tile, l_ik, l_jk)
-        if dtype == gl.float64:
-            tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA) - tile
+                tile = minus_square(tile, l_ik) if dtype == gl.float64 and i == j else minus_product(tile, l_ik, l_jk)
         store_unscaled(FACTOR, factor, SCALES, member, n, i * TILE, j * TILE, tile)
 
 

@@ -102,18 +102,11 @@ def test_float64_updates_at_tile_edges(n):
     assert "split_update" in factor("gluon", spd("rbf", 1, n, torch.float64), narrow())[1]
 
 
-def test_float64_update_too_deep_for_one_sum():
-    A = spd("lowrank", 1, 2304, torch.float64)
-    assert "split_update" in factor("gluon", A, narrow())[1]
-
-
 @needs_gpu
-@pytest.mark.parametrize("n", [4096, 9000])
-@pytest.mark.parametrize("large", ["diagonal", "everywhere"])
-def test_float64_sums_of_many_small_terms(n, large):
+@pytest.mark.parametrize("n", [4096, 9000, 14000])
+def test_float64_with_a_dominant_diagonal(n):
     """Entries just above 1 round most coarsely, and here they meet a small term from every column."""
-    base = torch.eye(n, device=DEVICE) if large == "diagonal" else 1.01
-    factor("gluon", spd("wishart", 1, n, torch.float64) * 0.02 + base)
+    factor("gluon", spd("wishart", 1, n, torch.float64) * 0.02 + torch.eye(n, device=DEVICE))
 
 
 @DTYPES

@@ -76,11 +76,12 @@ def test_first_tier_that_can_run(device, dtype, tier, reasons):
         assert reason in refusal.reason
 
 
-@pytest.mark.parametrize("sm, update", [(80, "split_update"), (90, "hopper_update"), (100, "split_update")])
-def test_only_hopper_gets_the_hopper_update(sm, update):
-    names = {kernel.name for kernel in select(nvidia(sm), n=20000, batch=1).kernels}
-    assert {"prepare", "ryuko_panel", update} <= names
-    assert ("hopper_update" in names) == (sm == 90)
+@pytest.mark.parametrize("sm", [80, 90, 100])
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_only_float32_on_hopper_gets_the_hopper_kernels(sm, dtype):
+    names = {kernel.name for kernel in select(nvidia(sm), n=20000, batch=1, dtype=dtype).kernels}
+    hopper = sm == 90 and dtype == F32
+    assert names == {"prepare"} | ({"hopper_panel", "hopper_update"} if hopper else {"ryuko_panel", "split_update"})
 
 
 @pytest.mark.parametrize(
