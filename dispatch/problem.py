@@ -65,6 +65,8 @@ def stand_in(problem: Problem, placement: Placement | None) -> torch.Tensor:
         member = member_stride(problem.shape, strides)
         assert member is not None
         matrices = matrices.as_strided(matrices.shape, (member, *strides[-2:]), misalignment // problem.dtype.itemsize)
+    if problem.n == 1:  # any strides will do, and these share the compiled kernels of n = 2
+        matrices = matrices.as_strided(matrices.shape, (matrices.stride(0), 2, 1))
     return matrices.mT if problem.upper else matrices
 
 

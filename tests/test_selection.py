@@ -119,7 +119,7 @@ def test_compile_failure_falls_back_and_warns_once(broken_kernels):
 
 
 def test_compile_failure_of_a_pinned_tier_keeps_its_cause(broken_kernels):
-    broken_kernels.add("four_q4")
+    broken_kernels.add("one_a_lane")
     with pytest.raises(dispatch.TierUnavailable, match="failed to compile") as raised:
         select(nvidia(90), 8, tier="gluon")
     assert "at 3:4" in str(raised.value.__cause__)
