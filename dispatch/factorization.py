@@ -102,7 +102,9 @@ def _factor(
     if A.is_neg():  # a lazily negated view, whose memory holds the opposite values
         A = A.resolve_neg()
     if out is None:
-        return (Cholesky.apply if is_tracked(A) else factor_new)(A, sizes, options, check_errors)
+        if is_tracked(A):  # the caller may refill `sizes` before the backward pass
+            return Cholesky.apply(A, None if sizes is None else sizes.to(torch.int64, copy=True), options, check_errors)
+        return factor_new(A, sizes, options, check_errors)
     info = factor_into(A, sizes, out, out_info, options)
     if check_errors:
         check_info(op, info)

@@ -47,7 +47,7 @@ def at_full_precision(
 
 def without_padding(derivative: torch.Tensor, sizes: Sizes) -> torch.Tensor:
     """Applied before a formula, so that NaN in the padding stays out, and after it, for a member that failed."""
-    return derivative if sizes is None else derivative.where(within(sizes.long(), derivative.shape[-1]), 0)
+    return derivative if sizes is None else derivative.where(within(sizes, derivative.shape[-1]), 0)
 
 
 class Cholesky(torch.autograd.Function):
@@ -72,10 +72,11 @@ class Cholesky(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: torch.Tensor) -> tuple[torch.Tensor, None]:
         factor, sizes = ctx.saved_tensors
-        tangent = without_padding(tangents[0], sizes)
-        lower = (factor.mH, tangent.mH) if ctx.upper else (factor, tangent)
-        result = without_padding(at_full_precision(push_forward, *lower), sizes)
-        return result.mH if ctx.upper else result, None
+        with forward_ad._set_fwd_grad_enabled(True):  # torch turns it off here, which an outer jvp would not notice
+            tangent = without_padding(tangents[0], sizes)
+            lower = (factor.mH, tangent.mH) if ctx.upper else (factor, tangent)
+            result = without_padding(at_full_precision(push_forward, *lower), sizes)
+            return result.mH if ctx.upper else result, None
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> tuple[Any, tuple[int, int]]:

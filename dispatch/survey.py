@@ -1,5 +1,6 @@
 """Sample problems that between them launch every kernel, and compiling them in parallel without a GPU."""
 
+import itertools
 import multiprocessing
 import os
 from collections.abc import Iterable, Iterator
@@ -42,8 +43,8 @@ class Job(NamedTuple):
 def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     """Small problems, with numbers that force each kernel and tile size, in each dtype and with `sizes`."""
     narrow = GluonConfig(panel_width=256, panel_area=0)
-    for dtype, ragged in ((torch.float32, False), (torch.float64, False), (torch.float32, True)):
-        small = (3, 20, 128) if ragged else (7, 12, 32, 64, 128)
+    for dtype, ragged in itertools.product((torch.float32, torch.float64), (False, True)):
+        small = (2, 20, 128) if ragged else (7, 12, 32, 64, 128)
         samples: list[tuple[str, int, Config]] = [("gluon", n, GluonConfig()) for n in small]
         for numbers in ({"hopper_depth": 1000}, {}, {"tall_depth": 1}, {"block_area": 0}):
             samples.append(("gluon", 512, replace(narrow, **numbers)))

@@ -73,11 +73,12 @@ def minus_stored(block: gl.tensor, FACTOR: gl.tensor, strides: Strides, n: gl.te
     down, columns = indices(DEPTH, TILE, gl.DotOperandLayout(1, layout, 1))
     columns += c * TILE
     barrier()  # orders the stores of the earlier block columns before these loads
+    total = gl.full(block.shape, 0, gl.float64, layout)
     for k in range(0, c * TILE, DEPTH):
         left = gl.load(FACTOR + offsets(strides, gl.program_id(0), rows, k + across), (rows >= c * TILE) & (rows < n))
         right = gl.load(FACTOR + offsets(strides, gl.program_id(0), columns, k + down), columns < n)
-        block = minus_float64(block, left, right)
-    return block
+        total = minus_float64(total, left, right)
+    return block + total
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "n"])

@@ -5,7 +5,7 @@ The arithmetic is so little that the kernel is a copy with two changes of layout
     in memory's order     lanes 0 .. 15 hold matrix 0, lanes 16 .. 31 matrix 1; the next register holds 2 and 3
     to compute            lane m holds the 16 entries of matrix m
 
-A matrix of n < SIZE lies in the corner, and what is outside it is never kept. Nothing waits for another warp.
+A matrix of n < SIZE lies in the corner, and what is outside it is never kept.
 All loads precede the first store, so the factor may overwrite the source.
 """
 
@@ -23,7 +23,7 @@ from gluon_kernels.strided import Operands, Strides, offsets
 WARPS = gl.constexpr(4)
 MATRICES = gl.constexpr(32 * WARPS.value)
 # For [warp, step, entry], where a step is one matrix, or as many as fill the 32 lanes. A warp keeps its own
-# 32 matrices, so changing the layout needs no CTA barrier.
+# 32 matrices, so no entry passes between warps.
 IN_MEMORY_ORDER = gl.constexpr(gl.BlockedLayout([1, 1, 1], [1, 1, 32], [WARPS.value, 1, 1], [2, 1, 0]))
 
 

@@ -34,7 +34,7 @@ def rough_rsqrt(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def rsqrt(x: gl.tensor) -> gl.tensor:
     """The library's float64 version branches for values that no pivot may have, which stops the compiler from
-    overlapping it with other work. One third-order step from the estimate gives all 53 bits.
+    overlapping it with other work. One third-order step from the estimate is good to about an ulp.
     """
     if x.dtype == gl.float64:
         estimate = rough_rsqrt(x)

@@ -62,13 +62,17 @@ def split_product(left: gl.tuple, right: gl.tuple, layout: gl.constexpr) -> gl.t
 
 @gluon.jit
 def minus_float64(total: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    """total - left @ right, from registers. The sign is free, where `-left` would be 0 - left."""
+    """total - left @ right, from registers. `* -1.0` folds into the instruction; `-left` would cost a subtraction."""
     return mma_v2(left * -1.0, right, total)
 
 
 @gluon.jit
 def minus_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tensor:
-    """total - left @ rightᵀ. float64 sums round to nearest, so they go straight into the total, part by part."""
+    """total - left @ rightᵀ. In float64 the parts may come one at a time.
+
+    A float64 sum goes straight into the total, which is then rounded once a column. If the total were an entry of A,
+    n small terms would each round that large number. So callers start it from zero, and add A at the end.
+    """
     layout: gl.constexpr = total.type.layout
     if total.dtype == gl.float64:
         for part in gl.static_range(len(left)):
@@ -77,15 +81,3 @@ def minus_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tenso
         return total
     else:
         return total - split_product(left, right, layout)
-
-
-@gluon.jit
-def minus_square(total: gl.tensor, parts: gl.tuple) -> gl.tensor:
-    """total - L Lᵀ, for a tile on the diagonal, which is rounded only once.
-
-    A's diagonal can stay large through all n columns, and n roundings of it would err by more than √n eps.
-    """
-    if total.dtype == gl.float64:
-        return total + minus_product(gl.full(total.shape, 0, total.dtype, total.type.layout), parts, parts)
-    else:
-        return minus_product(total, parts, parts)

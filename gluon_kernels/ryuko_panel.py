@@ -30,7 +30,7 @@ from gluon_kernels.pivots import (
     solve_rows,
 )
 from gluon_kernels.prepare import Scratch
-from gluon_kernels.products import TILE, minus_product, minus_square, mma_layout, new_parts, split_into
+from gluon_kernels.products import TILE, minus_product, mma_layout, new_parts, split_into
 from gluon_kernels.ragged import or_identity, size_of
 from gluon_kernels.registers import BY_LANE, BY_ROW, UNSWIZZLED, swizzled
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
@@ -39,8 +39,8 @@ from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside,
 
 
 @gluon.jit
-def set_aside(tile: gl.tensor) -> gl.tensor:
-    """In float64 a second tile would spill, which is slow here: every acquire empties the L1 cache."""
+def set_aside(tile: gl.tensor) -> gl.base_value:
+    """Move a float64 tile to shared memory. In registers it would spill to the L1 cache, which each acquire empties."""
     if tile.dtype == gl.float64:
         return gl.allocate_shared_memory(tile.dtype, tile.shape, swizzled(tile.dtype, False), tile)
     else:
@@ -48,18 +48,18 @@ def set_aside(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def update_diagonal(diagonal: gl.tensor, parts: gl.tuple) -> gl.tensor:
-    """Takes and returns what `set_aside` does."""
+def minus_square(diagonal: gl.base_value, parts: gl.tuple) -> gl.base_value:
+    """Subtract L Lᵀ from a tile that was set aside."""
     if diagonal.dtype == gl.float64:
-        diagonal.store(minus_square(diagonal.load(mma_layout(gl.float64, 1, 1)), parts))
+        diagonal.store(minus_product(diagonal.load(mma_layout(gl.float64, 1, 1)), parts, parts))
         return diagonal
     else:
-        return minus_square(diagonal, parts)
+        return minus_product(diagonal, parts, parts)
 
 
 @gluon.jit
 def absorb(
-    tile: gl.tensor, diagonal: gl.tensor, owns_diagonal: gl.tensor, SHADOW: gl.tensor, MAIL: gl.tensor,
+    tile: gl.tensor, diagonal: gl.base_value, owns_diagonal: gl.tensor, SHADOW: gl.tensor, MAIL: gl.tensor,
     PROGRESS: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, first: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
     """Subtract block columns `first` to j - 1. If the next one is ready, it travels while this one multiplies."""
@@ -83,7 +83,7 @@ def absorb(
         barrier()  # every lane's share of step k has arrived
         tile = minus_product(tile, l_ik, l_jk)
         if owns_diagonal:
-            diagonal = update_diagonal(diagonal, l_ik)
+            diagonal = minus_square(diagonal, l_ik)
     return tile, diagonal
 
 
@@ -126,15 +126,23 @@ def ryuko_panel(
         return
     unscale = reciprocal(load_scales(SCALES, member, n, rows))
 
+    # In float64 the sums start from zero (see `minus_product`), and A is loaded while L[j,j] is still being factored.
     diagonal = gl.full([TILE, TILE], 0, dtype, MMA)
-    if owns_diagonal:
+    if owns_diagonal & (dtype == gl.float32 or j < first):
         diagonal = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
     diagonal = set_aside(diagonal)
 
     solved = zero
     if j >= first:
-        tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
+        tile = gl.full([TILE, TILE], 0, dtype, MMA)
+        if dtype == gl.float32:
+            tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
         tile, diagonal = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first)
+        if dtype == gl.float64:
+            tile += load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
+            if owns_diagonal:
+                given = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
+                diagonal.store(diagonal.load(MMA) + given)
         unsolved = gl.convert_layout(tile, BY_ROW)
         l_jj = receive(mailbox(MAIL, member, n, j, j), i - j, dtype)
         transposed = gl.allocate_shared_memory(l_jj.dtype, [TILE, TILE], UNSWIZZLED, gl.permute(l_jj, [1, 0]))
@@ -145,7 +153,7 @@ def ryuko_panel(
         if owns_diagonal:
             if i + 1 < tiles:
                 post(mailbox(MAIL, member, n, i, j), solved)
-            diagonal = update_diagonal(diagonal, l_ij)
+            diagonal = minus_square(diagonal, l_ij)
         else:
             store_shadow(l_ij, SHADOW, member, n, i, j)
             publish(PROGRESS, i, j)

@@ -12,7 +12,7 @@ from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
 from gluon_kernels.prepare import Scratch
-from gluon_kernels.products import TILE, minus_product, minus_square, mma_layout, new_parts
+from gluon_kernels.products import TILE, minus_product, mma_layout, new_parts
 from gluon_kernels.ragged import size_of
 from gluon_kernels.shadow import load_scaled, request, stage_of, store_unscaled
 from gluon_kernels.strided import Operands, Strides
@@ -30,10 +30,13 @@ def split_update(
     """Subtract tile columns `start` to `first` - 1 from tile columns `first` to `last` - 1."""
     follow_previous_launch(CHAINED)
     dtype: gl.constexpr = SOURCE.dtype.element_ty
+    MMA: gl.constexpr = mma_layout(dtype, 2, 4)
     PARTS: gl.constexpr = 1 if dtype == gl.float64 else 2  # of each operand, in a step
     member, i, j = locate_tile(n, first, last, SIZE, SIZE)
     if (j <= i) & (i * TILE < size_of(SIZES, member, n)):
-        tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), mma_layout(dtype, 2, 4))
+        tile = gl.full([SIZE, SIZE], 0, dtype, MMA)
+        if dtype == gl.float32:
+            tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
         ring = new_parts(dtype, 2 * PARTS * STAGES, SIZE)
         begin, end = start * (2 // PARTS), first * (2 // PARTS)
         for step in range(begin - (STAGES - 1), end):
@@ -46,7 +49,9 @@ def split_update(
             async_copy.commit_group()
             if step >= begin:
                 l_ik, l_jk = stage_of(ring, step, PARTS)
-                tile = minus_square(tile, l_ik) if dtype == gl.float64 and i == j else minus_product(tile, l_ik, l_jk)
+                tile = minus_product(tile, l_ik, l_jk)
+        if dtype == gl.float64:  # A comes in last: see `minus_product`
+            tile += load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
         store_unscaled(FACTOR, factor, SCALES, member, n, i * TILE, j * TILE, tile)
 
 

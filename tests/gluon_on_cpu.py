@@ -186,6 +186,15 @@ def tma_load(descriptor, corner, barrier, buffer):
     MBarrier.signal(barrier, 0, -buffer.array.nbytes)
 
 
+def mma_v2(a, b, total):
+    """In float64 the total is rounded once a column."""
+    if total.dtype != "f8":
+        return total + a.astype(total.dtype) @ b.astype(total.dtype)
+    for k in range(len(b)):
+        total = total + a[:, k, None] * b[k]
+    return total
+
+
 def warpgroup_mma(a, b, total, use_acc=True, is_async=False):
     product = value(a.array.astype(total.dtype) @ b.array.astype(total.dtype))
     return total + product if use_acc else product
@@ -250,7 +259,7 @@ OPERATIONS = {
     "to_tensor": lambda number: value(number, "i4"),
     "barrier": nothing,
     "thread_barrier": nothing,
-    "mma_v2": lambda a, b, total: total + a.astype(total.dtype) @ b.astype(total.dtype),
+    "mma_v2": mma_v2,
     "static_range": range,
     "program_id": lambda axis: value(program.id, "i4"),
     "num_programs": lambda axis: value(program.count, "i4"),

@@ -109,6 +109,17 @@ def test_float64_with_a_dominant_diagonal(n):
     factor("gluon", spd("wishart", 1, n, torch.float64) * 0.02 + torch.eye(n, device=DEVICE))
 
 
+@pytest.mark.parametrize("config", [None, narrow()], ids=["one panel", "updates"])
+def test_float64_keeps_terms_that_are_under_half_an_ulp(config):
+    """The last rows are nearly equal, and meet 256 terms of 1e-16. Added to A one by one, all would be lost."""
+    A = torch.eye(512, dtype=torch.float64, device=DEVICE)
+    A[256:, 256:] = 1.05 + 0.01 * A[256:, 256:]
+    A[256:, :256] = A[:256, 256:] = 1e-8
+    L, _ = factor("gluon", A, config)
+    residual = (L[256:, 256:] @ L[256:, 256:].mT - A[256:, 256:]) + L[256:, :256] @ L[256:, :256].mT
+    assert residual.abs().max() < 64 * torch.finfo(A.dtype).eps
+
+
 @DTYPES
 def test_all_ones_in_the_low_bits_is_not_an_empty_mailbox(dtype):
     A = torch.eye(132, dtype=dtype, device=DEVICE)[None] * 4

@@ -31,6 +31,7 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
     assert (names(gluon, "float32"), names(gluon, "float64")) == (single, expected)
     assert names(gluon, "float32", ragged=True) == single - {"eight_q4", "two_q4_64"}  # these share four_q4's body
+    assert names(gluon, "float64", ragged=True) == expected - {"eight_q4"}
     assert names(triton, "float32") == names(triton, "float64") == names(triton, "float32", ragged=True) == PORTABLE
     for kernel in gluon["kernels"] + triton["kernels"]:
         assert (kernel["error"], kernel["ran"]) == (None, False)

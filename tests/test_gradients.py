@@ -45,6 +45,17 @@ def test_function_transforms(tier):
         torch.testing.assert_close(torch.vmap(log_determinant, in_dims=1)(A.transpose(0, 1)), torch.linalg.inv(A))
 
 
+@pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
+@pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
+def test_second_derivatives_in_any_order_of_modes(outer, inner):
+    A = spd("wishart", 1, 3, torch.float64)[0] + torch.eye(3, device=DEVICE)
+
+    def second(library):
+        return outer(inner(lambda A: library.cholesky((A + A.mT) / 2).sin().sum()))(A)
+
+    torch.testing.assert_close(second(dispatch), second(torch.linalg))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("upper", [False, True])
 def test_against_finite_differences(dtype, upper):

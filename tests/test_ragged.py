@@ -150,6 +150,14 @@ class TestOnEveryTier:
             assert torch.equal(ours, padded(ours, sizes, 0))
             torch.testing.assert_close(ours, reference(*theirs)[1])
 
+    def test_sizes_may_be_refilled_before_the_backward_pass(self, tier):
+        A, sizes = spd("wishart", 1, 12).requires_grad_(), torch.inference_mode()(tensor)([5])
+        with running(tier):
+            L = dispatch.cholesky(A, sizes=sizes)
+        torch.inference_mode()(sizes.fill_)(12)
+        L.sum().backward()
+        assert A.grad.count_nonzero() == 25
+
     @pytest.mark.parametrize("in_dims", [(0, 0), (None, 0), (0, None)])
     def test_vmap(self, tier, in_dims):
         A, sizes = spd("wishart", 1, 12).expand(3, 12, 12), tensor([7, 2, 12] if in_dims[1] == 0 else [7] * 3)
