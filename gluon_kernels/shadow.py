@@ -1,8 +1,8 @@
 """The shadow: finished tiles of L in scratch, as the two parts that `products` multiplies.
 
-In float32 the parts are fp16, and must be kept in its range.
-|L[i,j]| <= sqrt(A[i,i]). Multiplying row i by a power of two near 2¹⁴ / sqrt(A[i,i]) is exact and puts the row
-in fp16's range, whatever the input's units. The kernels work on the scaled matrix S A S, whose factor is S L:
+In float32 the parts are fp16, and must fit its range. Since |L[i,j]| <= sqrt(A[i,i]), multiplying row i by a power
+of two near 2¹⁴ / sqrt(A[i,i]) does that exactly, whatever the input's units. The kernels work on the scaled matrix
+S A S, whose factor is S L:
 
     S L  =  high + low            high = fp16(S L),  low = fp16(S L - high)
 

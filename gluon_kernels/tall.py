@@ -1,9 +1,12 @@
 """The pivot loop for a block column, 32 wide, in a CTA with one row a lane.
 
-warp 0     L00
-warp 1     L10  L11            In block column c, warp c holds the diagonal tile, and tells the others what they
-warp 2     L20  L21  L22       need of it. Those above it run the same instructions on entries that are never kept.
-warp 3     L30  L31  L32  L33
+In block column c, warp c holds the diagonal tile, and tells the others what they need of it. Those above it run
+the same instructions on entries that are never kept.
+
+    warp 0     L00
+    warp 1     L10  L11
+    warp 2     L20  L21  L22
+    warp 3     L30  L31  L32  L33
 """
 
 from triton.experimental import gluon
