@@ -53,7 +53,7 @@ def gluon_launches(
             launch = launch_hopper_panel(operands._replace(source=current), scratch, columns, cohort)
             return [reserving(launch, ONE_A_SM) if batch * n <= config.alone_rows else launch]
         launch = launch_panel(operands._replace(source=current), scratch, columns, cohort, chained)
-        spaced = device.sm // 10 in (9, 10) and batch * n * n <= config.spaced_area
+        spaced = device.sm // 10 in (9, 10) and batch * n <= config.spaced_rows
         return [reserving(launch, FOUR_A_SM) if spaced else launch]
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:

@@ -35,8 +35,8 @@ class GluonConfig:
     panel_area: int = knob(1 << 24, 0, (0, 1 << 22, 1 << 23, 1 << 24, 1 << 25, 1 << 26))
     # A panel works on as many matrices together as have this many rows between them.
     cohort_rows: int = knob(1 << 15, 1, (1 << 14, 1 << 15, 1 << 16, 1 << 17, 1 << 19))
-    # Up to this batch x n², only four warps of `ryuko_panel` share an SM, on sm_90 and sm_100.
-    spaced_area: int = knob(5 << 21, 0, (0, 5 << 21, 1 << 25))
+    # Up to this batch x n, only four warps of `ryuko_panel` share an SM, on sm_90 and sm_100.
+    spaced_rows: int = knob(5 << 11, 0, (0, 5 << 11, 5 << 12))
     # On sm_90, `hopper_panel` takes over from this n and this batch x n², in panels of at most `block_width` columns.
     block_order: int = knob(384, 1, (1, 384, 1 << 30))
     block_area: int = knob(1 << 24, 0, (0, 1 << 24, 1 << 26))

@@ -18,6 +18,14 @@ def own_tables(tmp_path, monkeypatch):
     return tmp_path / "tables"
 
 
+@pytest.fixture(autouse=True)
+def shared_gpu():
+    """Other test processes need the memory that this one has cached."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 28:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def fresh_caches():
     """For tests that change what plans depend on."""

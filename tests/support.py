@@ -23,6 +23,7 @@ SM = capabilities.of_device(DEVICE).sm if GPU else 90
 ROOT = Path(__file__).parents[1]
 
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+large = pytest.mark.xdist_group("large")  # one at a time, since each may take tens of gigabytes
 
 
 def clear_caches():

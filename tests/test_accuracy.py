@@ -14,6 +14,7 @@ from tests.support import (
     assert_factor,
     each,
     in_blocks,
+    large,
     lowered_precision,
     narrow,
     needs_gpu,
@@ -103,6 +104,7 @@ def test_float64_updates_at_tile_edges(n):
 
 
 @needs_gpu
+@large
 @pytest.mark.parametrize("n", [4096, 9000, 14000])
 def test_float64_with_a_dominant_diagonal(n):
     """Entries just above 1 round most coarsely, and here they meet a small term from every column."""
@@ -146,6 +148,7 @@ def test_families(route, family):
 
 
 @needs_gpu
+@large
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("batch, n", [(300, 128), (300, 200), (40, 512), (3, 2048), (1, 8192)])
 def test_families_at_full_size(family, batch, n):

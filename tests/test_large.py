@@ -8,9 +8,9 @@ from dispatch import plans, runners
 from dispatch.capabilities import Capabilities
 from dispatch.problem import plain_problem
 from dispatch.tuning import GluonConfig
-from tests.support import DEVICE, KERNEL_ROUTES, assert_factor, needs_gpu, running, spd
+from tests.support import DEVICE, KERNEL_ROUTES, assert_factor, large, needs_gpu, running, spd
 
-pytestmark = pytest.mark.xdist_group("large")  # one at a time, since each may take tens of gigabytes
+pytestmark = large
 TIERS = pytest.mark.parametrize("tier", ["gluon", "triton"])
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 import dispatch
-from tests.support import DEVICE, KERNEL_ROUTES, ROUTES, assert_factor, each, needs_gpu, running, spd
+from tests.support import DEVICE, KERNEL_ROUTES, ROUTES, assert_factor, each, large, needs_gpu, running, spd
 
 NAN = float("nan")
 TIERS = pytest.mark.parametrize("tier", ["gluon", "triton", "torch"])
@@ -67,6 +67,7 @@ def test_bad_sizes_and_failures_stay_in_their_member(route):
 
 
 @needs_gpu
+@large
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("tier", ["gluon", "triton"])
 def test_many_random_sizes(tier, dtype):
