@@ -24,7 +24,7 @@ from gluon_kernels.ragged import or_identity
 from gluon_kernels.registers import UNSWIZZLED, by_row, swizzled
 from gluon_kernels.schedule import COUNTER_STRIDE, report
 from gluon_kernels.shadow import shadow_pointers
-from gluon_kernels.strided import Strides, coalesced, indices, offsets, whole_vectors
+from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, whole_vectors
 from gluon_kernels.tall import factor_tall
 
 HEIGHT = gl.constexpr(128)
@@ -134,27 +134,20 @@ def solve_below(
 
 
 @gluon.jit
-def locate(
+def store_identity(
     FACTOR: gl.tensor, strides: Strides, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor
-) -> gl.tuple:
-    """Row and column numbers in a coalesced layout, from tile (i, j) down, and their pointers and mask."""
-    rows, columns = indices(HEIGHT, TILE, coalesced(HEIGHT, TILE, strides.lines_are_columns, strides.vector))
-    n = whole_vectors(n, strides)
-    pointers = FACTOR + offsets(strides, member, i * TILE, j * TILE) + offsets(strides, gl.to_tensor(0), rows, columns)
-    return i * TILE + rows, j * TILE + columns, pointers, (rows < n - i * TILE) & (columns < n - j * TILE)
-
-
-@gluon.jit
-def store_constants(FACTOR: gl.tensor, factor: Strides, task: gl.tuple, start: gl.tensor) -> None:
-    """The zeros of the block across the diagonal, and the identity in this one from tile column `start` on."""
-    member, n, _, i, j, _ = task
-    if i != j:
-        for k in range(i, gl.minimum(i + WARPS, gl.cdiv(n, TILE))):
-            mirror, inside = locate(FACTOR, factor, member, n, j, k)[2:]
-            gl.store(mirror, 0.0, inside, eviction_policy="evict_first")
-    for k in range(start, gl.minimum(j + WARPS, gl.cdiv(n, TILE))):
-        rows, columns, pointers, mask = locate(FACTOR, factor, member, n, i, k)
-        gl.store(pointers, (rows == columns).to(gl.float32), mask, eviction_policy="evict_first")
+) -> None:
+    """Block (i, j) of the identity, 32 whole lines at a time."""
+    lines, along = indices(TILE, HEIGHT, gl.BlockedLayout([1, strides.vector], [1, 32], [WARPS, 1], [1, 0]))
+    if strides.lines_are_columns:
+        i, j = j, i
+    along += j * TILE
+    for k in range(i, gl.minimum(i + WARPS, gl.cdiv(n, TILE))):
+        rows, columns = k * TILE + lines, along
+        if strides.lines_are_columns:
+            rows, columns = columns, rows
+        where, mask = FACTOR + offsets(strides, member, rows, columns), inside(strides, rows, columns, n)
+        gl.store(where, (rows == columns).to(gl.float32), mask, eviction_policy="evict_first")
 
 
 @gluon.jit
@@ -167,8 +160,14 @@ def finish_block(
         factor_diagonal(block, stored, task, scratch, factor, unscale, INFO, count)
     else:
         solve_below(block, stored, task, scratch, factor, unscale)
-    store_constants(FACTOR, factor, task, j + count)
-    for c in range(count):
-        rows, columns, pointers, mask = locate(FACTOR, factor, member, n, i, j + c)
-        column = or_identity(SIZES, size, parked(block, c, factor).load(pointers.type.layout), rows, columns)
-        gl.store(pointers, column, mask, eviction_policy="evict_first")
+        store_identity(FACTOR, factor, member, n, j, i)
+
+    layout: gl.constexpr = coalesced(HEIGHT, TILE, factor.lines_are_columns, factor.vector)
+    down, across = indices(HEIGHT, TILE, layout)
+    within, edge = offsets(factor, gl.to_tensor(0), down, across), whole_vectors(n, factor)
+    for c in range(gl.minimum(WARPS, gl.cdiv(n, TILE) - j)):
+        top, left = i * TILE, (j + c) * TILE
+        column = parked(block, c, factor).load(layout)
+        column = or_identity(SIZES, gl.where(c < count, size, 0), column, top + down, left + across)
+        where, mask = FACTOR + offsets(factor, member, top, left) + within, (down < edge - top) & (across < edge - left)
+        gl.store(where, column, mask, eviction_policy="evict_first")

@@ -22,7 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from gluon_kernels import Launch
-from gluon_kernels.block import HEIGHT, ROWS, WARPS, finish_block, store_constants
+from gluon_kernels.block import HEIGHT, ROWS, WARPS, finish_block, store_identity
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import async_load, barrier, tma_load
 from gluon_kernels.prepare import Scratch
@@ -54,7 +54,8 @@ def load_slabs(SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, task: gl.
     rows, columns = indices(HEIGHT, HEIGHT, coalesced(HEIGHT, HEIGHT, strides.lines_are_columns, strides.vector))
     rows, columns = rows + i * TILE, columns + j * TILE
     where = SOURCE + offsets(strides, member, rows, columns)
-    async_load(staged, where, inside(strides, rows, columns, reach), eviction_policy="evict_first")
+    needed = inside(strides, rows, columns, reach) & (columns // TILE <= rows // TILE)
+    async_load(staged, where, needed, eviction_policy="evict_first")
     async_copy.commit_group()
     down, across = indices(SLAB, HEIGHT, WGMMA)
     row_scales = [load_scales(SCALES, member, n, i * TILE + slab * SLAB + down) for slab in (0, 1)]
@@ -143,7 +144,9 @@ def hopper_panel(
     size = size_of(SIZES, member, n)
     task = (member, n, size, i, j, first)
     if SIZES is not None and i * TILE >= size:
-        store_constants(FACTOR, factor, task, j)
+        store_identity(FACTOR, factor, member, n, i, j)
+        if i != j:
+            store_identity(FACTOR, factor, member, n, j, i)
         return
     PROGRESS += member.to(gl.int64) * tiles * COUNTER_STRIDE
     unscale = reciprocal(load_scales(SCALES, member, n, i * TILE + gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))))
