@@ -95,6 +95,17 @@ def test_the_search_takes_real_gains_only():
     assert tune.descend(GluonConfig(), cost) == GluonConfig(cohort_rows=1 << 16)
 
 
+def test_a_gain_that_costs_more_lower_in_the_range_is_not_taken(monkeypatch):
+    def cost_of(tier, problem, device):
+        return lambda config: 100 + (config.block_area == 0) * (-10 if problem.batch == 3 else 20)
+
+    monkeypatch.setattr(tune, "cost_of", cost_of)
+    monkeypatch.setattr(tune, "ORDERS", {(1536, 3071): 2176})
+    for batches, taken in (((2, 4), 0), ((3, 4), 1)):
+        monkeypatch.setattr(tune, "BATCHES", {batches: 3})
+        assert len(list(tune.tune("gluon", torch.float32, torch.device("meta"), B200, 1 << 30))) == taken
+
+
 def test_the_ranges_cover_every_batch_once():
     cells = list(tune.cells(torch.float32, tune.LARGEST_INPUT))
     for batch, n in ((1, 65), (5, 383), (10**6, 100), (500, 3000), (3, 50000)):

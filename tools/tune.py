@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -94,6 +95,10 @@ def cost_of(tier: str, problem: Problem, device: Capabilities) -> Callable[[Conf
     return cost
 
 
+def mean_cost(costs: list[Callable[[Config], float]]) -> Callable[[Config], float]:
+    return lambda config: math.prod(cost(config) for cost in costs) ** (1 / len(costs))
+
+
 def tune(
     tier: str, dtype: torch.dtype, where: torch.device, device: Capabilities, largest_input: int
 ) -> Iterator[Entry]:
@@ -101,8 +106,10 @@ def tune(
     name, console = str(dtype).removeprefix("torch."), Console(stderr=True)
     todo = list(cells(dtype, largest_input))
     for batches, orders, batch, n in track(todo, f"{tier} {name}", console=console, auto_refresh=False):
-        problem = plain_problem(batch, n, dtype, where)
-        cost, default = cost_of(tier, problem, device), tuning.default_config(tier, problem, device)
+        # A second, smaller sample keeps a choice that suits only the top of a range out of the table.
+        problems = [plain_problem(*shape, dtype, where) for shape in ((batch, n), (batches[0], max(132, n * 3 // 4)))]
+        cost = mean_cost([cost_of(tier, problem, device) for problem in problems])
+        default = tuning.default_config(tier, problems[0], device)
         best = descend(default, cost)
         if cost(best) == float("inf"):
             raise SystemExit(f"No configuration works at {batch}x{n}, so no table was written. Run tools/probe.py.")
