@@ -101,6 +101,13 @@ def test_an_inaccurate_row_fails_the_benchmark(factor, output, monkeypatch, caps
     assert "3x28: E is" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_copy_suite_has_16_mib_of_each_tiny_order(dtype):
+    shapes = measure.copy_bound(dtype)
+    assert [n for _, n in shapes] == list(range(2, 17))
+    assert all(16 << 20 <= batch * n * n * dtype.itemsize < 17 << 20 for batch, n in shapes)
+
+
 def test_demonstration(capsys):
     demo.main()
     record, ours, theirs, *_ = capsys.readouterr().out.splitlines()
