@@ -1,7 +1,26 @@
 """Batched dense Cholesky for PyTorch. Importing this package neither initialises CUDA nor loads Triton."""
 
+from dispatch.drop_in import install, uninstall
 from dispatch.factorization import cholesky, cholesky_ex, explain
 from dispatch.records import Record, last_record, recording
+from dispatch.solves import cholesky_inverse, cholesky_solve, logdet, solve, solve_ex, solve_triangular
 from dispatch.tiers import TierUnavailable, use_tier
 
-__all__ = ["Record", "TierUnavailable", "cholesky", "cholesky_ex", "explain", "last_record", "recording", "use_tier"]
+__all__ = [
+    "Record",
+    "TierUnavailable",
+    "cholesky",
+    "cholesky_ex",
+    "cholesky_inverse",
+    "cholesky_solve",
+    "explain",
+    "install",
+    "last_record",
+    "logdet",
+    "recording",
+    "solve",
+    "solve_ex",
+    "solve_triangular",
+    "uninstall",
+    "use_tier",
+]

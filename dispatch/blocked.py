@@ -1,4 +1,4 @@
-"""The panel-and-update loop, written once for both GPU tiers."""
+"""The panel-and-update loops of the factorization and of the triangular solve, written once for both GPU tiers."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -50,6 +50,36 @@ def factor_blocked(
             yield from factor_columns(right)
 
     return factor_columns(range(source.shape[-1]))
+
+
+def solve_blocked(
+    T: torch.Tensor,
+    B: torch.Tensor,
+    X: torch.Tensor,
+    upper: bool,
+    staircase: bool,
+    is_panel: Callable[[torch.Tensor], bool],
+    panel: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Launch],
+    update: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], Launch],
+) -> Iterator[Launch]:
+    """X := T⁻¹ B, by halving the rows in the same way. An upper triangle takes its second half first.
+
+        | T11     | X1   B1        X1 := T11⁻¹ B1
+        | T21 T22 | X2 = B2        X2 := B2 - T21 X1
+                                   X2 := T22⁻¹ X2
+
+    With `staircase`, X is B and is upper triangular like T, so the columns left of a half's first row stay zero.
+    """
+    if is_panel(X):
+        yield panel(T, B, X)
+        return
+    top, bottom = (slice(half.start, half.stop) for half in halves(range(T.shape[-1])))
+    first, second = (bottom, top) if upper else (top, bottom)
+    live = first.start if staircase else 0
+    rest = staircase, is_panel, panel, update
+    yield from solve_blocked(T[:, first, first], B[:, first, live:], X[:, first, live:], upper, *rest)
+    yield update(B[:, second, live:], X[:, second, live:], T[:, second, first], X[:, first, live:])
+    yield from solve_blocked(T[:, second, second], X[:, second], X[:, second], upper, *rest)
 
 
 def halves(columns: range) -> tuple[range, range]:

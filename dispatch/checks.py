@@ -1,13 +1,21 @@
 """Refuse bad arguments before anything is written, and report failed matrices. The exception types are torch's."""
 
+from collections.abc import Sequence
+
 import torch
 
-from dispatch.problem import ALIGNMENT, Problem
+from dispatch.problem import ALIGNMENT
 from dispatch.ragged import BAD_SIZE
+from dispatch.system import View
+from dispatch.tensors import is_tracked
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
 PRECISIONS = ("full",)
+MATRIX_NAMES = {"solve_triangular": "T"} | dict.fromkeys(("solve", "solve_ex", "logdet", "product"), "A")
+MATRIX_NAMES |= dict.fromkeys(
+    ("cholesky_solve", "cholesky_inverse", "cholesky_backward", "cholesky_solve_backward"), "L"
+)
 
 
 def check_tensor(op: str, name: str, value: object) -> None:
@@ -17,25 +25,64 @@ def check_tensor(op: str, name: str, value: object) -> None:
         raise NotImplementedError(f"{op}: {name} must be dense, not sparse or nested. Use to_dense(), or unbind it.")
 
 
-def check_problem(problem: Problem) -> None:
-    op, shape, dtype = problem.op, problem.shape, problem.dtype
+def check_matrices(op: str, name: str, shape: Sequence[int], dtype: torch.dtype, square: bool = True) -> None:
     if len(shape) < 2:
-        raise RuntimeError(f"{op}: A must have at least 2 dimensions, but has shape {tuple(shape)}. Pass (..., n, n).")
-    if shape[-1] != shape[-2]:
         raise RuntimeError(
-            f"{op}: A must be batches of square matrices, but they are {shape[-2]} by {shape[-1]} matrices. "
+            f"{op}: {name} must have at least 2 dimensions, but has shape {tuple(shape)}. "
+            + ("Pass (..., n, n)." if square else "Make a vector a column with unsqueeze(-1).")
+        )
+    if square and shape[-1] != shape[-2]:
+        raise RuntimeError(
+            f"{op}: {name} must be batches of square matrices, but they are {shape[-2]} by {shape[-1]} matrices. "
             "The last two dimensions are the matrix: pass (..., n, n)."
         )
     if dtype not in DTYPES:
         error = NotImplementedError if dtype.is_floating_point or dtype.is_complex else RuntimeError
-        raise error(f"{op}: A must be float32, float64, complex64 or complex128, not {dtype}. Convert it with to().")
+        raise error(
+            f"{op}: {name} must be float32, float64, complex64 or complex128, not {dtype}. Convert it with to()."
+        )
 
 
-def check_options(op: str, upper: bool, precision: str) -> None:
-    if upper is not True and upper is not False:
-        raise TypeError(f"{op}: upper must be a bool, not {upper!r}. Pass True or False.")
+def check_system(
+    op: str, matrix: torch.Tensor | View, B: torch.Tensor | View | None = None, *, left: bool = True
+) -> torch.Size:
+    """Returns the result's shape."""
+    name = MATRIX_NAMES[op]
+    check_matrices(op, name, matrix.shape, matrix.dtype, square=op != "product")
+    if B is None:
+        return matrix.shape[:-2] if op == "logdet" else matrix.shape
+    if B.dtype != matrix.dtype or B.device != matrix.device:
+        raise RuntimeError(
+            f"{op}: {name} and B must have the same dtype and device, but {name} is {matrix.dtype} on {matrix.device} "
+            f"and B is {B.dtype} on {B.device}. Convert one with to()."
+        )
+    check_matrices(op, "B", B.shape, B.dtype, square=False)
+    shapes = f"{name} of shape {tuple(matrix.shape)} and B of shape {tuple(B.shape)}"
+    if B.shape[-2 if left else -1] != matrix.shape[-1]:
+        wanted = f"{matrix.shape[-1]} {'rows' if left else 'columns'}"
+        raise RuntimeError(f"{op}: incompatible shapes, {shapes}. B must have {wanted}.")
+    try:
+        batch = torch.broadcast_shapes(matrix.shape[:-2], B.shape[:-2])
+    except RuntimeError as error:
+        remedy = "Batch dimensions are matched from the right, and must be equal or 1."
+        raise RuntimeError(f"{op}: the batches of {shapes} do not broadcast. {remedy}") from error
+    return torch.Size((*batch, matrix.shape[-2] if left else B.shape[-2], B.shape[-1]))
+
+
+def check_flag(op: str, name: str, value: bool) -> None:
+    if value is not True and value is not False:
+        raise TypeError(f"{op}: {name} must be a bool, not {value!r}. Pass True or False.")
+
+
+def check_precision(op: str, precision: str) -> None:
     if precision not in PRECISIONS:
         raise ValueError(f"{op}: unknown precision {precision!r}. Pass one of {PRECISIONS}.")
+
+
+def check_untracked(op: str, *tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        if is_tracked(tensor):
+            raise RuntimeError(f"{op}: out= does not support automatic differentiation or vmap. Leave out `out`.")
 
 
 def check_sizes(op: str, sizes: torch.Tensor, A: torch.Tensor) -> None:
@@ -82,6 +129,8 @@ def check_out_info(op: str, out_info: torch.Tensor, shape: tuple[int, ...], devi
 
 
 def check_writable(op: str, name: str, out: torch.Tensor) -> None:
+    if torch.compiler.is_dynamo_compiling():  # the result is then copied, and torch checks that
+        return
     if not out.is_contiguous() and _may_overlap_itself(out):
         raise RuntimeError(f"{op}: elements of {name} may share memory (strides {out.stride()}). Pass a clone of it.")
     if out.is_inference() and not torch.is_inference_mode_enabled():

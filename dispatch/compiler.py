@@ -80,7 +80,7 @@ def variant_of(launch: Launch) -> Variant:
             types = [type_of(item, (*path, index), specialise, together) for index, item in enumerate(value)]
             return getattr(value, "_make", tuple)(types)
         if isinstance(value, torch.Tensor):
-            if value.storage_offset() * value.element_size() % ALIGNMENT == 0:
+            if specialise and value.storage_offset() * value.element_size() % ALIGNMENT == 0:
                 aligned.append(path)
             return POINTER_TYPES[value.dtype]
         if is_descriptor(value):

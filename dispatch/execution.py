@@ -1,4 +1,4 @@
-"""Run a checked call on plain tensors: find its plan, give the results a place, and write the record."""
+"""Run a checked factorization on plain tensors: find its plan, give the results a place, and write the record."""
 
 import functools
 from dataclasses import replace
@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from dispatch import records
-from dispatch.checks import check_info, check_out_info
+from dispatch.checks import check_out_info
 from dispatch.plans import Plan, plan_for
-from dispatch.problem import Placement, member_stride, placement_of
+from dispatch.problem import member_stride, placement_of
 from dispatch.ragged import as_kernels_take
 from dispatch.records import Record
 from dispatch.runners import Place, Results, Sizes
@@ -20,35 +20,25 @@ increment_version = torch._C._increment_version
 shares_storage = vars(torch._C)["_is_alias_of"]  # comparing storages would first make a Python object of each
 
 
-def source_of(A: torch.Tensor, sizes: Sizes) -> Placement | None:
-    """None if kernels must not use the memory of either."""
-    return None if sizes is not None and placement_of(sizes) is None else placement_of(A)
-
-
 def plan_new(A: torch.Tensor, sizes: Sizes, options: Options) -> Plan:
     op, upper, precision, tier = options
-    source = placement_of(A) if sizes is None else source_of(A, sizes)
-    return plan_for(op, A.shape, A.dtype, A.device, source, None, upper, precision, tier, sizes is not None)
+    return plan_for(op, A.shape, A.dtype, A.device, placement_of(A), None, upper, precision, tier, sizes is not None)
 
 
 def plan_into(A: torch.Tensor, sizes: Sizes, out: torch.Tensor, options: Options) -> Plan | None:
     """None unless kernels can write straight to `out`. They can replace A, but not a shifted or turned view of it."""
     op, upper, precision, tier = options
-    shape, source = A.shape, placement_of(A) if sizes is None else source_of(A, sizes)
+    shape, source = A.shape, placement_of(A)
     target = source if out is A else placement_of(out)
-    if target is None or (len(shape) > 3 and member_stride(shape, target[0]) is None):
-        return None
-    if out is not A and (out.is_neg() or overlap(A, source, out, target)):
+    if (len(shape) > 3 and member_stride(shape, target[0]) is None) or (out is not A and overlap(A, out)):
         return None
     return plan_for(op, shape, A.dtype, A.device, source, target, upper, precision, tier, sizes is not None)
 
 
-def factor_new(A: torch.Tensor, sizes: Sizes, options: Options, check_errors: bool) -> Results:
+def factor_new(A: torch.Tensor, sizes: Sizes, options: Options) -> Results:
     record, run = plan_new(A, sizes, options)
     results = run(A, None, None, None if sizes is None else as_kernels_take(sizes))
     records.write(record)
-    if check_errors:
-        check_info(record.op, results[1])
     return results
 
 
@@ -76,7 +66,11 @@ def factor_into(A: torch.Tensor, sizes: Sizes, out: torch.Tensor, out_info: Plac
     records.write(record)
     if out_info is None or out_info is info:
         return info
-    return (out_info if out_info.shape == info.shape else out_info.resize_(info.shape)).copy_(info)
+    return deliver(info, out_info)
+
+
+def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def explain_call(A: torch.Tensor, sizes: Sizes, out: Place, options: Options) -> Record:
@@ -92,22 +86,19 @@ def explain_call(A: torch.Tensor, sizes: Sizes, out: Place, options: Options) ->
 
 def pieces(A: torch.Tensor, out: torch.Tensor) -> list[tuple[slice, ...]]:
     """Indices of parts of the batch, so that a temporary factor is small. Tensors that overlap must be done whole."""
-    if A.shape[:-2].numel() <= 1 or overlap(A, placement_of(A), out, placement_of(out)):
+    if A.shape[:-2].numel() <= 1 or overlap(A, out):
         return [()]
     axis = max(range(A.dim() - 2), key=A.size)
     step = -(-A.size(axis) // PIECES)
     return [(*[slice(None)] * axis, slice(start, start + step)) for start in range(0, A.size(axis), step)]
 
 
-def overlap(A: torch.Tensor, source: Placement | None, out: torch.Tensor, target: Placement | None) -> bool:
+def overlap(A: torch.Tensor, out: torch.Tensor) -> bool:
     """Whether two tensors of one shape and dtype may share memory without being the same view of it."""
-    if source is None or target is None:
-        return True
     distance = out.data_ptr() - A.data_ptr()
-    if distance == 0 and source == target:
+    if distance == 0 and A.stride() == out.stride():
         return False
-    earlier_strides, _ = source if distance >= 0 else target
-    return abs(distance) < extent(A.shape, earlier_strides) * A.element_size()
+    return abs(distance) < extent(A.shape, (A if distance >= 0 else out).stride()) * A.element_size()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,11 +4,24 @@ from typing import NamedTuple
 
 import torch
 
-from dispatch.checks import check_info, check_options, check_out, check_sizes, check_tensor, check_writable
-from dispatch.execution import Options, explain_call, factor_into, factor_new
-from dispatch.gradients import Cholesky, is_tracked
+from dispatch.checks import (
+    check_flag,
+    check_out,
+    check_precision,
+    check_sizes,
+    check_tensor,
+    check_untracked,
+    check_writable,
+)
+from dispatch.execution import Options, deliver, explain_call, factor_into, factor_new
+from dispatch.operators.factor import factor
+from dispatch.operators.failures import raise_failures
+from dispatch.plans import plan_for
+from dispatch.problem import plain_problem
 from dispatch.records import Record
-from dispatch.runners import Place, Sizes
+from dispatch.runners import Place, Results, Sizes
+from dispatch.sharded import is_sharded, local_shards, shardwise
+from dispatch.tensors import is_plain, is_tracked
 from dispatch.tiers import pinned_tier
 
 
@@ -72,14 +85,20 @@ def explain(
 ) -> Record:
     """The record that `cholesky` would write. Compiles its kernels, but launches nothing and records nothing."""
     options = _checked("cholesky", A, upper, out, tier, precision, sizes)
-    return explain_call(A, sizes, out, options)
+    if is_sharded(A):
+        A = local_shards("cholesky", {"A": A})[0]
+    if is_plain(A):
+        return explain_call(A, sizes, out if out is not None and is_plain(out) else None, options)
+    new = plain_problem(1, 1, A.dtype, A.device)._replace(shape=A.shape, source=(A.stride(), 0))
+    return plan_for(*new._replace(upper=upper, tier=options[3], ragged=sizes is not None)).record
 
 
 def _checked(
     op: str, A: torch.Tensor, upper: bool, out: Place, tier: str | None, precision: str, sizes: Sizes
 ) -> Options:
     check_tensor(op, "A", A)
-    check_options(op, upper, precision)
+    check_flag(op, "upper", upper)
+    check_precision(op, precision)
     if sizes is not None:
         check_sizes(op, sizes, A)
     if out is not None:
@@ -87,25 +106,33 @@ def _checked(
             check_writable(op, "out", out)
         else:
             check_out(op, "out", out, A.shape, A.dtype, A.device)
-        if is_tracked(A) or (out is not A and is_tracked(out)):
-            raise RuntimeError(f"{op}: out= does not support automatic differentiation or vmap. Leave out `out`.")
+        check_untracked(op, A, out)
     return op, upper, precision, pinned_tier(tier)
 
 
 def _factor(
     op: str, A: torch.Tensor, upper: bool, check_errors: bool, out: torch.Tensor | None, out_info: torch.Tensor | None,
     tier: str | None, precision: str, sizes: Sizes,
-) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
-    if torch.compiler.is_dynamo_compiling():  # raw launches cannot be traced: break the graph and run eagerly
-        return torch.compiler.disable(_factor)(op, A, upper, check_errors, out, out_info, tier, precision, sizes)
+) -> Results:  # fmt: skip
     options = _checked(op, A, upper, out, tier, precision, sizes)
-    if A.is_neg():  # a lazily negated view, whose memory holds the opposite values
-        A = A.resolve_neg()
-    if out is None:
-        if is_tracked(A):  # the caller may refill `sizes` before the backward pass
-            return Cholesky.apply(A, None if sizes is None else sizes.to(torch.int64, copy=True), options, check_errors)
-        return factor_new(A, sizes, options, check_errors)
-    info = factor_into(A, sizes, out, out_info, options)
+    plain = is_plain(A) and (sizes is None or is_plain(sizes))
+    if out is None and plain and not is_tracked(A):
+        results = factor_new(A, sizes, options)
+    elif out is not None and plain and (out is A or is_plain(out)):
+        results = out, factor_into(A, sizes, out, out_info, options)
+    else:
+        if out_info is not None:
+            check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A.device)
+        L, info = _factor_by_operator(A, sizes, options)
+        results = L if out is None else deliver(L, out), info if out_info is None else deliver(info, out_info)
     if check_errors:
-        check_info(op, info)
-    return out, info
+        raise_failures(op, results[1])
+    return results
+
+
+def _factor_by_operator(A: torch.Tensor, sizes: Sizes, options: Options) -> Results:
+    if is_sharded(A) or is_sharded(sizes):
+        operands = {"A": A} if sizes is None else {"A": A, "sizes": sizes}
+        return shardwise(options[0], lambda A, sizes=None: _factor_by_operator(A, sizes, options), operands)
+    # The caller may refill `sizes` before the backward pass.
+    return factor(A, None if sizes is None else sizes.to(torch.int64, copy=True), *options)

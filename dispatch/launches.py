@@ -75,11 +75,9 @@ def dot_arithmetic(dtype: torch.dtype, device: Capabilities) -> str:
     return "bf16x6" if device.arch in ("gfx90a", "gfx942", "gfx950") else "ieee"
 
 
-def update_tile(factor: torch.Tensor, columns: range, config: TritonConfig) -> int:
-    """The largest tile that still gives enough programs to fill the GPU."""
-    batch, n, _ = factor.shape
-    area = batch * len(columns) * (n - columns.start - len(columns) // 2)
-    legal = (size for size in (128, 64) if size <= config.largest_tile and size < 2 * len(columns))
+def update_tile(area: int, least_side: int, config: TritonConfig) -> int:
+    """The largest tile that still gives enough programs to fill the GPU, for this many entries of the whole batch."""
+    legal = (size for size in (128, 64) if size <= config.largest_tile and size < 2 * least_side)
     return next((size for size in legal if area > (config.fewest_tiles - 1) * size**2), 32)
 
 
@@ -94,7 +92,10 @@ def triton_launches(
         return launch_panel(current, factor, info, sizes, columns)
 
     def update(current: torch.Tensor, finished: range, columns: range) -> Launch:
-        size = update_tile(factor, columns, config)
-        return launch_update(current, factor, sizes, finished, columns, size, dot_arithmetic(factor.dtype, device))
+        (batch, n, _), first, last = factor.shape, columns.start, columns.stop
+        size = update_tile(batch * len(columns) * (n - first - len(columns) // 2), len(columns), config)
+        l21, arithmetic = factor[:, first:, finished.start : first], dot_arithmetic(factor.dtype, device)
+        given, a22 = current[:, first:, first:last], factor[:, first:, first:last]
+        return launch_update(given, a22, l21, l21[:, : len(columns)].mT, size, arithmetic, "above C", sizes, first)
 
     return factor_blocked(source, factor, lambda columns: len(columns) <= WIDTH.value, panel, update)

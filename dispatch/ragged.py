@@ -2,7 +2,7 @@
 
 import torch
 
-from dispatch.problem import placement_of
+from dispatch.problem import ALIGNMENT
 
 BAD_SIZE = -1  # the `info` of a member whose size is outside 0 to n
 
@@ -19,8 +19,6 @@ def within(sizes: torch.Tensor, n: int) -> torch.Tensor:
 
 def as_kernels_take(sizes: torch.Tensor) -> torch.Tensor:
     """Contiguous, aligned int64, so that there is one compiled form. Anything else is copied."""
-    if sizes.dtype is torch.int64 and sizes.is_contiguous() and not sizes.is_neg():
-        placement = placement_of(sizes)
-        if placement is None or placement[1] == 0:
-            return sizes
+    if sizes.dtype is torch.int64 and sizes.is_contiguous() and sizes.data_ptr() % ALIGNMENT == 0:
+        return sizes
     return sizes.to(torch.int64, memory_format=torch.contiguous_format, copy=True)

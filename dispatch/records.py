@@ -60,6 +60,7 @@ class Record:
         kernels = ", ".join(name if tier == self.tier else f"{name} ({tier})" for name, tier in self.kernels)
         problem = f"{'x'.join(map(str, self.shape))} {str(self.dtype).removeprefix('torch.')} on {self.device}"
         refusals = "".join(f"; not {tier}: {reason}" for tier, reason in self.refusals)
+        problem += "".join(f", {name}={value}" for name, value in self.details.items())
         return f"{self.op} {problem}, {self.precision} precision: {self.tier} tier [{kernels}]{refusals}"
 
 

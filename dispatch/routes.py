@@ -9,31 +9,28 @@ from dispatch.blocked import Launch
 from dispatch.capabilities import Capabilities
 from dispatch.launches import gluon_launches, triton_launches
 from dispatch.problem import Problem
+from dispatch.solvers import GluonSolver, PortableSolver
+from dispatch.system import System
+from dispatch.tuning import loses_to_torch
 
 OLDEST_TRITON = (3, 6)
 
 # A requirement returns nothing if it is met, and otherwise the reason and the remedy.
 Unmet = tuple[str, str]
-Requirement = Callable[[Problem, Capabilities], Unmet | None]
-
-
-def has_memory(problem: Problem, device: Capabilities) -> Unmet | None:
-    if problem.source is None:
-        return "the tensor is being traced, or is a subclass with its own dispatch", "Pass a plain tensor, eagerly"
-    return None
+Requirement = Callable[[Problem | System, Capabilities], Unmet | None]
 
 
 def dtype_in(*dtypes: torch.dtype) -> Requirement:
-    def supported_dtype(problem: Problem, device: Capabilities) -> Unmet | None:
+    def supported_dtype(problem: Problem | System, device: Capabilities) -> Unmet | None:
         if problem.dtype not in dtypes:
-            return f"it has no {problem.dtype} kernels", f"Convert A to {' or '.join(map(str, dtypes))}"
+            return f"it has no {problem.dtype} kernels", f"Convert the input to {' or '.join(map(str, dtypes))}"
         return None
 
     return supported_dtype
 
 
 def importable(tier: str) -> Requirement:
-    def kernels_import(problem: Problem, device: Capabilities) -> Unmet | None:
+    def kernels_import(problem: Problem | System, device: Capabilities) -> Unmet | None:
         remedy = "Install Triton {}.{} or newer".format(*OLDEST_TRITON)
         if device.triton and device.triton < OLDEST_TRITON:
             return "Triton {}.{} is too old".format(*device.triton), remedy
@@ -44,20 +41,20 @@ def importable(tier: str) -> Requirement:
     return kernels_import
 
 
-def ampere_or_newer(problem: Problem, device: Capabilities) -> Unmet | None:
+def ampere_or_newer(problem: Problem | System, device: Capabilities) -> Unmet | None:
     if device.sm < 80:
         found = device.arch or device.backend
         return f"it needs an NVIDIA GPU of sm_80 or newer, not {found}", "Move A to such a GPU"
     return None
 
 
-def not_interpreted(problem: Problem, device: Capabilities) -> Unmet | None:
+def not_interpreted(problem: Problem | System, device: Capabilities) -> Unmet | None:
     if device.interpreted:
         return "Triton's interpreter cannot run Gluon", "Unset TRITON_INTERPRET"
     return None
 
 
-def gpu_or_interpreter(problem: Problem, device: Capabilities) -> Unmet | None:
+def gpu_or_interpreter(problem: Problem | System, device: Capabilities) -> Unmet | None:
     pinned_on_cpu = device.backend == "cpu" and device.interpreted and problem.tier == "triton"
     if device.backend not in ("cuda", "hip") and not pinned_on_cpu:
         remedy = "Move A to a GPU; to step through the kernels on the CPU, start Python with TRITON_INTERPRET=1"
@@ -65,18 +62,28 @@ def gpu_or_interpreter(problem: Problem, device: Capabilities) -> Unmet | None:
     return None
 
 
-def interpreter_works(problem: Problem, device: Capabilities) -> Unmet | None:
+def interpreter_works(problem: Problem | System, device: Capabilities) -> Unmet | None:
     if device.interpreted and device.triton == (3, 6) and device.numpy >= (2, 4):
         return "Triton 3.6's interpreter fails under NumPy 2.4 and newer", "Install 'numpy<2.4' or a newer Triton"
     return None
 
 
+def gains_on(tier: str) -> Requirement:
+    def faster_than_torch(problem: Problem | System, device: Capabilities) -> Unmet | None:
+        if problem.tier is None and isinstance(problem, System) and loses_to_torch(tier, problem):
+            return "it is slower than torch for so few matrices or columns", "Pin the tier to run it anyway"
+        return None
+
+    return faster_than_torch
+
+
 @dataclass(frozen=True)
 class Route:
     requirements: tuple[Requirement, ...]
-    launches: Callable[..., Iterator[Launch]] | None
+    launches: Callable[..., Iterator[Launch]] | None  # of a factorization
+    solver: type[PortableSolver] | None
 
-    def first_unmet(self, problem: Problem, device: Capabilities) -> Unmet | None:
+    def first_unmet(self, problem: Problem | System, device: Capabilities) -> Unmet | None:
         return next(filter(None, (requirement(problem, device) for requirement in self.requirements)), None)
 
 
@@ -84,9 +91,11 @@ BOTH_REAL = dtype_in(torch.float32, torch.float64)
 
 # Fastest first.
 ROUTES = {
-    "gluon": Route((ampere_or_newer, has_memory, BOTH_REAL, importable("gluon"), not_interpreted), gluon_launches),
+    "gluon": Route((ampere_or_newer, BOTH_REAL, importable("gluon"), not_interpreted), gluon_launches, GluonSolver),
     "triton": Route(
-        (gpu_or_interpreter, has_memory, BOTH_REAL, importable("triton"), interpreter_works), triton_launches
+        (gpu_or_interpreter, BOTH_REAL, importable("triton"), interpreter_works, gains_on("triton")),
+        triton_launches,
+        PortableSolver,
     ),
-    "torch": Route((), None),
+    "torch": Route((), None, None),
 }

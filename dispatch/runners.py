@@ -11,14 +11,21 @@ import torch
 
 from dispatch.blocked import Launch, is_descriptor
 from dispatch.capabilities import Capabilities
-from dispatch.problem import Problem
 
 SCRATCH_ALIGNMENT = 256
 
-Results = tuple[torch.Tensor, torch.Tensor]  # the factor and `info`
+Results = tuple[torch.Tensor, ...]
 Place = torch.Tensor | None  # where a result goes; None for a new tensor
 Sizes = torch.Tensor | None  # contiguous, aligned int64
-Runner = Callable[[torch.Tensor, Place, Place, Sizes], Results]
+Runner = Callable[..., Results]  # takes a tensor for each operand, or None for a new result
+
+
+class Program(NamedTuple):
+    """Launches take views of the operands. Any other tensor in them is scratch."""
+
+    launches: list[Launch]
+    operands: list[torch.Tensor]  # meta tensors, placed like the real ones
+    results: slice  # of the operands
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
@@ -29,11 +36,41 @@ def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Te
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device="cuda")
 
 
-def scratch_of(launches: Sequence[Launch], operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The launches' other tensors, each once."""
-    values = (value for _, _, arguments in launches for value in arguments.values())
-    tensors = {id(value): value for value in values if isinstance(value, torch.Tensor)}
-    return [tensor for tensor in tensors.values() if not any(tensor is operand for operand in operands)]
+def memory_of(tensor: torch.Tensor) -> int:
+    """The same for all views of one tensor."""
+    return tensor.untyped_storage()._cdata
+
+
+def tensors_in(program: Program) -> list[torch.Tensor]:
+    values = (value for _, _, arguments in program.launches for value in arguments.values())
+    tensors = (value.base if is_descriptor(value) else value for value in values)
+    return [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
+
+
+def scratch_of(program: Program) -> dict[int, int]:
+    """The bytes of each memory that is no operand's."""
+    operands = set(map(memory_of, program.operands))
+    sizes = {memory_of(tensor): tensor.untyped_storage().nbytes() for tensor in tensors_in(program)}
+    return {memory: size for memory, size in sizes.items() if memory not in operands}
+
+
+def locator(program: Program) -> tuple[Callable[[torch.Tensor], tuple[int, int]], int]:
+    """Finds a view as an operand's index and a distance in bytes. Scratch, whose size comes too, follows the last."""
+    origins = {memory_of(meta): (index, -start_of(meta)) for index, meta in enumerate(program.operands)}
+    scratch_bytes = 0
+    for memory, size in scratch_of(program).items():
+        origins[memory] = len(program.operands), scratch_bytes
+        scratch_bytes += -(-size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+
+    def locate(view: torch.Tensor) -> tuple[int, int]:
+        index, origin = origins[memory_of(view)]
+        return index, origin + start_of(view)
+
+    return locate, scratch_bytes
+
+
+def start_of(view: torch.Tensor) -> int:
+    return int(view.storage_offset()) * view.element_size()
 
 
 def rebased(descriptor: Any, base: object) -> Any:
@@ -51,22 +88,20 @@ class Address(NamedTuple):
         return self.address
 
 
-def native_runner(
-    launches: Sequence[Launch], operands: Sequence[torch.Tensor], problem: Problem, capabilities: Capabilities
-) -> Runner:
+def native_runner(program: Program, device: torch.device, capabilities: Capabilities) -> Runner:
     """Compiles every kernel now. A call then makes one allocation for all scratch, and starts the kernels."""
     from dispatch import compiler
 
-    device, scratch = problem.device, scratch_of(launches, operands)
-    offsets, scratch_bytes = [], 0
-    for tensor in scratch:
-        offsets.append(scratch_bytes)
-        scratch_bytes += -(-tensor.nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-    new_scratch = allocator([scratch_bytes], torch.uint8)
-    new_factor, new_info = allocator(problem.shape, problem.dtype), allocator(problem.shape[:-2], torch.int32)
+    launches, operands, results = program
+    locate, scratch_bytes = locator(program)
+    new_scratch, count = allocator([scratch_bytes], torch.uint8), len(operands)
+    allocators = [(slot, allocator(operands[slot].shape, operands[slot].dtype)) for slot in range(count)[results]]
 
-    # A call lists its stream, the tensors' addresses and then all other arguments. Each launch picks its own.
-    slots = {id(value): slot for slot, value in enumerate([compiler.STREAM, *operands, *scratch])}
+    # A call lists the addresses of its operands and scratch, its stream, the addresses of views, and then all other
+    # arguments. Each launch picks its own.
+    bases = [(index, 0) for index in range(count + bool(scratch_bytes))]
+    views = [place for place in dict.fromkeys(map(locate, tensors_in(program))) if place not in bases]
+    slots = {place: slot for slot, place in enumerate([*bases, compiler.STREAM, *views])}
     others: list[Any] = []
     steps = []
     for launch, compiled in zip(launches, compiler.load(launches, device, capabilities), strict=True):
@@ -74,58 +109,67 @@ def native_runner(
         start, header = compiler.starter(compiled, launch, capabilities)
         picks = []
         for value in (*header, *(arguments[name] for name in kernel.arg_names)):
-            if id(value) in slots:
-                picks.append(slots[id(value)])
+            if isinstance(value, torch.Tensor):
+                picks.append(slots[locate(value)])
+            elif value is compiler.STREAM:
+                picks.append(slots[value])
             else:
                 picks.append(len(slots) + len(others))
                 others.append(tuple(value) if isinstance(value, tuple) else value)  # named tuples unpack slowly
         steps.append((start, itemgetter(*picks)))
     descriptors = [
-        (slot, slots[id(value.base)]) for slot, value in enumerate(others, len(slots)) if is_descriptor(value)
+        (slot, slots[locate(value.base)]) for slot, value in enumerate(others, len(slots)) if is_descriptor(value)
     ]
     current_device, current_stream, index = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, device.index
+    address = torch.Tensor.data_ptr
 
-    def run(source: torch.Tensor, out: Place, out_info: Place, sizes: Sizes) -> Results:
+    def run(*given: Any) -> Results:
         if current_device() != index:
             with torch.cuda.device(index):
-                return run(source, out, out_info, sizes)
-        factor, info = new_factor() if out is None else out, new_info() if out_info is None else out_info
-        values: list[Any] = [current_stream(index), source.data_ptr(), factor.data_ptr(), info.data_ptr()]
-        if sizes is not None:
-            values.append(sizes.data_ptr())
+                return run(*given)
+        tensors = [*given[:count]]
+        for slot, new in allocators:
+            if tensors[slot] is None:
+                tensors[slot] = new()
         if scratch_bytes:
-            memory = new_scratch()  # freed on return; torch's allocator reuses it only later in this stream
-            base = memory.data_ptr()
-            values += [base + offset for offset in offsets]
+            tensors.append(new_scratch())  # freed on return; torch's allocator reuses it only later in this stream
+        values: list[Any] = [*map(address, tensors), current_stream(index)]
+        if views:
+            values += [values[base] + distance for base, distance in views]
         values += others
         for slot, base_slot in descriptors:
             values[slot] = rebased(values[slot], Address(values[base_slot]))
         for start, pick in steps:
             start(*pick(values))
-        return factor, info
+        return tuple(tensors[results])
 
     return run
 
 
-def interpreted_runner(
-    launches: Sequence[Launch], operands: Sequence[torch.Tensor], problem: Problem, capabilities: Capabilities
-) -> Runner:
+def interpreted_runner(program: Program, device: torch.device, capabilities: Capabilities) -> Runner:
     """Ordinary launches, which is what an interpreter takes over."""
-    scratch = scratch_of(launches, operands)
+    launches, operands, results = program
 
-    def run(source: torch.Tensor, out: Place, out_info: Place, sizes: Sizes) -> Results:
-        factor = source.new_empty(source.shape) if out is None else out
-        info = source.new_empty(source.shape[:-2], dtype=torch.int32) if out_info is None else out_info
-        tensors = (source, factor, info) if sizes is None else (source, factor, info, sizes)
-        real = {id(meta): tensor.detach() for meta, tensor in zip(operands, tensors, strict=True)}
-        real |= {id(meta): torch.empty_like(meta, device=problem.device) for meta in scratch}
+    def run(*given: Any) -> Results:
+        pairs = zip(operands, given, strict=False)
+        tensors = [torch.empty_like(meta, device=device) if real is None else real for meta, real in pairs]
+        memories = {
+            memory_of(meta): (real.untyped_storage(), start_of(real) - start_of(meta))
+            for meta, real in zip(operands, tensors, strict=True)
+        }
+        for memory, size in scratch_of(program).items():  # bits that are NaN in every floating-point type
+            memories[memory] = torch.full([size], 255, dtype=torch.uint8, device=device).untyped_storage(), 0
 
         def bind(value: Any) -> Any:
-            return rebased(value, real[id(value.base)]) if is_descriptor(value) else real.get(id(value), value)
+            if not isinstance(value, torch.Tensor):
+                return rebased(value, bind(value.base)) if is_descriptor(value) else value
+            storage, origin = memories[memory_of(value)]
+            start = (origin + start_of(value)) // value.element_size()
+            return torch.empty(0, dtype=value.dtype, device=device).set_(storage, start, value.shape, value.stride())
 
         with numpy.errstate(all="ignore"):  # kernels compute NaN where nothing is kept
             for kernel, programs, arguments in launches:
                 kernel[(programs,)](**{name: bind(value) for name, value in arguments.items()})
-        return factor, info
+        return tuple(tensors[results])
 
     return run

@@ -14,7 +14,7 @@ import torch
 from dispatch import tuning
 from dispatch.blocked import Launch
 from dispatch.capabilities import Capabilities, one_line
-from dispatch.plans import list_launches
+from dispatch.plans import program_for
 from dispatch.problem import Problem, plain_problem
 from dispatch.routes import ROUTES
 from dispatch.tuning import Config, GluonConfig, TritonConfig
@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     config: Config
 
     def launches(self, device: Capabilities) -> list[Launch]:
-        return list_launches(self.tier, self.problem, device, self.config)[0]
+        return program_for(self.tier, self.problem, device, self.config).launches
 
 
 class Job(NamedTuple):

@@ -1,12 +1,16 @@
 """The tiers' names, and pinning one."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from torch.compiler import is_dynamo_compiling
+
 TIERS = ("gluon", "triton", "torch")
 
 _default: ContextVar[str | None] = ContextVar("tier", default=None)
+_this_module = sys.modules[__name__]
 
 
 class TierUnavailable(RuntimeError):
@@ -19,9 +23,18 @@ def check_tier(tier: str | None) -> str | None:
     return tier
 
 
+def __getattr__(name: str) -> str | None:
+    """`torch.compile` cannot read a context variable, but it guards on a module's attribute."""
+    if name != "default":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _default.get()
+
+
 def pinned_tier(tier: str | None) -> str | None:
     """A call's own `tier`, or else the one from `use_tier`."""
-    return _default.get() if tier is None else check_tier(tier)
+    if tier is not None:
+        return check_tier(tier)
+    return _this_module.default if is_dynamo_compiling() else _default.get()
 
 
 @contextmanager

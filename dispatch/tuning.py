@@ -17,6 +17,7 @@ import torch
 
 from dispatch.capabilities import Capabilities
 from dispatch.problem import Problem
+from dispatch.system import System
 
 TABLE_VERSION = 1
 FAST_FLOAT64 = (80, 90, 100)  # on the others float64 runs at 1/32 of float32's rate or less
@@ -54,6 +55,29 @@ class TritonConfig:
     fewest_tiles: int = knob(100, 1, (25, 100, 400))
     # Tiles of 128 need more shared memory than some GPUs have.
     largest_tile: int = knob(64, 32, (32, 64, 128))
+
+
+@dataclass(frozen=True)
+class SolveConfig:
+    """The numbers of the solves. No table changes them."""
+
+    # The Gluon tier leaves triangles up to this order to the portable `substitute`.
+    lane_order: int = 16
+    # Up to this many columns, `solve_q4` takes both sweeps of `cholesky_solve`, if L fits its registers.
+    warp_columns: int = 8
+    # `vector_solve` takes the whole triangle up to this many columns, or up to 32 if X has at most this many entries.
+    vector_columns: int = 2
+    vector_entries: int = 1 << 17
+    # Rows make one launch of `tile_solve` if there are at most `panel_rows`, or if X has at most `panel_entries`.
+    panel_rows: int = 512
+    panel_entries: int = 1 << 22
+    # This many of its chains advance together.
+    cohort_chains: int = 512
+    # A product with this many entries and this depth runs on `tile_product` or `hopper_product`.
+    large_entries: int = 1 << 20
+    large_depth: int = 256
+    # On sm_90, the depth from which that is `hopper_product` in float32.
+    product_depth: int = 1
 
 
 Config = GluonConfig | TritonConfig
@@ -100,6 +124,17 @@ def default_config(tier: str, problem: Problem, device: Capabilities) -> Config:
     if tier == "gluon" and problem.dtype == torch.float64 and device.sm not in FAST_FLOAT64:
         return GluonConfig(panel_area=1 << 62)
     return CONFIGS[tier]()
+
+
+def loses_to_torch(tier: str, system: System) -> bool:
+    """The portable solve needs two launches for every 32 rows, which only many matrices of many columns repay."""
+    if tier != "triton" or system.B is None or system.factors or system.op == "product":
+        return False
+    return system.n > 32 and (system.matrix.shape[:-2].numel() < 8 or system.columns <= 8)
+
+
+def solve_config() -> SolveConfig:
+    return SolveConfig()
 
 
 def config_for(tier: str, problem: Problem, device: Capabilities) -> Config:

@@ -81,3 +81,37 @@ def minus_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tenso
         return total
     else:
         return total - split_product(left, right, layout)
+
+
+@gluon.constexpr_function
+def operand_layout(dtype: gl.dtype, by_column: bool) -> gl.SwizzledSharedLayout:
+    """For an operand of `plus_unscaled`. No bank conflicts when lanes read it as `mma_v2` wants it."""
+    order = [0, 1] if by_column else [1, 0]
+    if dtype == gl.float64:
+        return gl.SwizzledSharedLayout(4, 1, 4, order)
+    return gl.SwizzledSharedLayout(8, 1, 4, order) if by_column else gl.SwizzledSharedLayout(4, 1, 8, order)
+
+
+@gluon.jit
+def split_tf32(tile: gl.tensor) -> gl.tuple:
+    """The nearest TF32 number, and the rest. Tensor cores would cut the first off, which biases it."""
+    high = ((tile.to(gl.int32, bitcast=True) + 0x1000) & -0x2000).to(gl.float32, bitcast=True)
+    return high, tile - high
+
+
+@gluon.jit
+def plus_unscaled(total: gl.tensor, left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    """total + left @ rightᵀ, for operands that nothing bounds in advance, as nothing bounds a solution.
+
+    TF32 has float32's range, at half the rate of fp16. The sums are made as in `split_product` and `minus_product`.
+    """
+    layout: gl.constexpr = total.type.layout
+    a, b = left.load(gl.DotOperandLayout(0, layout, 1)), right.permute([1, 0]).load(gl.DotOperandLayout(1, layout, 1))
+    if total.dtype == gl.float64:
+        return mma_v2(a, b, total)
+    else:
+        a_high, a_low = split_tf32(a)
+        b_high, b_low = split_tf32(b)
+        product = mma_v2(a_low, b_high, gl.full(total.shape, 0, gl.float32, layout), input_precision="tf32")
+        product = mma_v2(a_high, b_low, product, input_precision="tf32")
+        return total + mma_v2(a_high, b_high, product, input_precision="tf32")

@@ -22,11 +22,11 @@ class Strides(NamedTuple):
 
 
 def strides_of(matrices: torch.Tensor, vectors: bool) -> Strides:
-    """Describe a tensor of shape (batch, n, n). A kernel that takes no `vectors` has half as many variants."""
+    """Describe a batch of matrices. A kernel that takes no `vectors` has half as many variants."""
     member, row, column = matrices.stride()
-    line, element = (column, row) if row < column else (row, column)
+    line, element, length = (column, row, matrices.shape[1]) if row < column else (row, column, matrices.shape[2])
     vector = 16 // matrices.element_size() if vectors else 1
-    if element != 1 or any(count % vector for count in (matrices.storage_offset(), member, line, matrices.shape[-1])):
+    if element != 1 or any(count % vector for count in (matrices.storage_offset(), member, line, length)):
         vector = 1
     return Strides(
         member, line, gl.constexpr(1) if element == 1 else element, gl.constexpr(row < column), gl.constexpr(vector)
@@ -76,6 +76,12 @@ def offsets(strides: Strides, member: gl.tensor, rows: gl.tensor, columns: gl.te
         rows, columns = columns, rows
     start = member.to(gl.int64) * whole_vectors(strides.member, strides)
     return start + rows.to(gl.int64) * whole_vectors(strides.line, strides) + columns.to(gl.int64) * strides.element
+
+
+@gluon.jit
+def entries(BASE: gl.tensor, strides: gl.tuple, member: gl.tensor, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    """Pointers from torch's three strides, for an operand that is touched too little to deserve compiled variants."""
+    return BASE + member.to(gl.int64) * strides[0] + rows.to(gl.int64) * strides[1] + columns.to(gl.int64) * strides[2]
 
 
 @gluon.jit

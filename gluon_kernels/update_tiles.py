@@ -14,13 +14,19 @@ BAND = gl.constexpr(16)
 
 
 @gluon.jit
-def locate_tile(n: gl.tensor, first: gl.tensor, last: gl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
-    """This CTA's matrix, and its corner in tiles of 32. CTAs walk down bands of columns, to share operands in L2."""
-    down, across = gl.cdiv(n - first * TILE, HEIGHT), gl.cdiv((last - first) * TILE, WIDTH)
+def in_bands(down: gl.tensor, across: gl.tensor) -> gl.tuple:
+    """This CTA's matrix, and its tile among `down` x `across`. CTAs walk down bands of columns, to share L2."""
     member, task = gl.program_id(0) // (down * across), gl.program_id(0) % (down * across)
     band, task = task // (down * BAND), task % (down * BAND)
     width = gl.minimum(BAND, across - band * BAND)
-    return member, first + task // width * (HEIGHT // TILE), first + (band * BAND + task % width) * (WIDTH // TILE)
+    return member, task // width, band * BAND + task % width
+
+
+@gluon.jit
+def locate_tile(n: gl.tensor, first: gl.tensor, last: gl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
+    """This CTA's matrix, and its corner in tiles of 32."""
+    member, i, j = in_bands(gl.cdiv(n - first * TILE, HEIGHT), gl.cdiv((last - first) * TILE, WIDTH))
+    return member, first + i * (HEIGHT // TILE), first + j * (WIDTH // TILE)
 
 
 def tile_update(

@@ -33,17 +33,17 @@ def along_lines(length: int, lines_are_columns: bool, vector: int) -> gl.Blocked
 
 @gluon.jit
 def locate(
-    strides: Strides, batch: gl.tensor, n: gl.tensor, r: gl.constexpr, c: gl.constexpr, GROUP: gl.constexpr,
+    strides: Strides, members: gl.tuple, n: gl.tensor, r: gl.constexpr, c: gl.constexpr, GROUP: gl.constexpr,
     BLOCKS: gl.constexpr, SPAN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Offsets and mask of SPAN blocks along the lines, from block (r, c) on, in the warp's matrices.
+    """Offsets and mask of SPAN blocks along the lines, from block (r, c) on. `members` is (the warp's first, batch).
 
     The kernel is straight-line code that barely fits the instruction cache, so it tests as little as it can:
     only the last block can reach past n, and groups past the batch's end repeat its last matrix.
     """
     layout: gl.constexpr = along_lines(SPAN * GROUP, strides.lines_are_columns, strides.vector)
     lines, along = indices(32, SPAN * GROUP, layout)
-    member = gl.minimum(gl.program_id(0).to(gl.int64) * (32 // GROUP) + lines // GROUP, batch - 1)
+    member = gl.minimum(members[0] + lines // GROUP, members[1] - 1)
     line_block: gl.constexpr = c if strides.lines_are_columns else r
     along_block: gl.constexpr = r if strides.lines_are_columns else c
     lines, along = line_block * GROUP + lines % GROUP, along_block * GROUP + along
@@ -58,24 +58,30 @@ def locate(
 
 
 @gluon.jit
+def transposed(blocks: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
+    """Each G x G block. The next change of layout moves the data."""
+    parts = gl.reshape(blocks, [32 // GROUP, GROUP, blocks.shape[1] // GROUP, GROUP])
+    return gl.reshape(gl.permute(parts, [0, 3, 2, 1]), blocks.shape)
+
+
+@gluon.jit
 def turned(blocks: gl.tensor, strides: Strides, GROUP: gl.constexpr) -> gl.tensor:
-    """Transpose each G x G block if the lines in memory are columns. The next change of layout moves the data."""
+    """Between the matrix's rows and the lines in memory."""
     if strides.lines_are_columns:
-        parts = gl.reshape(blocks, [32 // GROUP, GROUP, blocks.shape[1] // GROUP, GROUP])
-        blocks = gl.reshape(gl.permute(parts, [0, 3, 2, 1]), blocks.shape)
+        blocks = transposed(blocks, GROUP)
     return blocks
 
 
 @gluon.jit
 def load_triangle(
-    SOURCE: gl.tensor, strides: Strides, batch: gl.tensor, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr
+    SOURCE: gl.tensor, strides: Strides, members: gl.tuple, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr
 ) -> gl.tuple:
     """Every load is in flight before the first change of layout waits for one."""
     loaded: gl.tuple = ()
     for r in gl.static_range(BLOCKS):
         block_row: gl.tuple = ()
         for c in gl.static_range(r + 1):
-            where, mask = locate(strides, batch, n, r, c, GROUP, BLOCKS, 1)
+            where, mask = locate(strides, members, n, r, c, GROUP, BLOCKS, 1)
             block_row += (turned(gl.load(SOURCE + where, mask, other=0.0), strides, GROUP),)
         loaded += (block_row,)
     return [[gl.convert_layout(block, BY_ROW) for block in block_row] for block_row in loaded]
@@ -83,7 +89,7 @@ def load_triangle(
 
 @gluon.jit
 def store_lines(
-    FACTOR: gl.tensor, strides: Strides, batch: gl.tensor, n: gl.tensor, k: gl.constexpr, blocks: gl.tuple,
+    FACTOR: gl.tensor, strides: Strides, members: gl.tuple, n: gl.tensor, k: gl.constexpr, blocks: gl.tuple,
     BLOCKS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Store block row k, or block column k if the lines are columns, with its zeros.
@@ -98,9 +104,9 @@ def store_lines(
         blocks = zeros[:k] + blocks
     for first in gl.static_range(0, BLOCKS, SPAN):
         if strides.lines_are_columns:
-            where, mask = locate(strides, batch, n, first, k, GROUP, BLOCKS, SPAN)
+            where, mask = locate(strides, members, n, first, k, GROUP, BLOCKS, SPAN)
         else:
-            where, mask = locate(strides, batch, n, k, first, GROUP, BLOCKS, SPAN)
+            where, mask = locate(strides, members, n, k, first, GROUP, BLOCKS, SPAN)
         if (first + SPAN <= k) if strides.lines_are_columns else (first > k):
             gl.store(FACTOR + where, 0.0, mask)
         else:
@@ -114,11 +120,11 @@ def factor_in_warp(
     batch: gl.tensor, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr,
 ) -> None:  # fmt: skip
     lane = gl.arange(0, 32, BY_LANE)
-    member = gl.program_id(0).to(gl.int64) * (32 // GROUP) + lane // GROUP
-    size = size_of(SIZES, gl.minimum(member, batch - 1), n)
+    first = gl.program_id(0).to(gl.int64) * (32 // GROUP)
+    size = size_of(SIZES, gl.minimum(first + lane // GROUP, batch - 1), n)
     across = gl.arange(0, GROUP, gl.SliceLayout(0, BY_ROW))[None, :]
     failure = gl.full([32], NO_FAILURE, gl.int32, BY_LANE)
-    blocks = load_triangle(SOURCE, source, batch, n, GROUP, BLOCKS)
+    blocks = load_triangle(SOURCE, source, (first, batch), n, GROUP, BLOCKS)
     finished: gl.tuple = ()
     for c in gl.static_range(BLOCKS):
         block_column, blocks, pivots = factor_block_column(blocks)
@@ -132,11 +138,11 @@ def factor_in_warp(
             block_column = padded
         finished += (block_column,)
         lines = block_column if factor.lines_are_columns else [column[0] for column in finished]
-        store_lines(FACTOR, factor, batch, n, c, lines, BLOCKS)
+        store_lines(FACTOR, factor, (first, batch), n, c, lines, BLOCKS)
         finished = [column[1:] for column in finished]
 
     first_failure = gl.min(gl.reshape(or_bad_size(SIZES, size, failure), [32 // GROUP, GROUP]), 1)
-    members = gl.program_id(0).to(gl.int64) * (32 // GROUP) + gl.arange(0, 32 // GROUP, first_failure.type.layout)
+    members = first + gl.arange(0, 32 // GROUP, first_failure.type.layout)
     gl.store(INFO + members, gl.where(first_failure == NO_FAILURE, 0, first_failure), members < batch)
 
 

@@ -1,4 +1,4 @@
-"""What the two Hopper kernels share: `split_product` on `warpgroup_mma`, and mbarriers."""
+"""What the Hopper kernels share: `split_product` on `warpgroup_mma`, and mbarriers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,15 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 SLAB = gl.constexpr(64)
 WIDTH = gl.constexpr(128)
-WGMMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH.value, 16]))
+
+
+@gluon.constexpr_function
+def wgmma_layout(operands: gl.dtype) -> gl.NVMMADistributedLayout:
+    """Of a slab's product. One instruction is 32 bytes deep."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH.value, 256 // operands.primitive_bitwidth])
+
+
+WGMMA = gl.constexpr(wgmma_layout(gl.float16))
 
 
 @gluon.jit
@@ -14,7 +22,7 @@ def slab_product(left: gl.tuple, right: gl.tuple, slab: gl.constexpr) -> gl.tens
     """64 rows of left @ rightᵀ. From zero and small terms first, for the reason given at `split_product`."""
     left_high, left_low = [part.slice(slab * SLAB, SLAB) for part in left]
     right_high, right_low = [part.permute([1, 0]) for part in right]
-    product = gl.full([SLAB, WIDTH], 0, gl.float32, WGMMA)
+    product = gl.full([SLAB, WIDTH], 0, gl.float32, wgmma_layout(left_high.dtype))
     product = warpgroup_mma(left_low, right_high, product, use_acc=False, is_async=True)
     product = warpgroup_mma(left_high, right_low, product, is_async=True)
     product = warpgroup_mma(left_high, right_high, product, is_async=True)

@@ -71,6 +71,12 @@ class Pointer:
     def __add__(self, offsets):
         return Pointer(self.memory, self.offsets + np.asarray(offsets))
 
+    def to(self, pointer_type, bitcast):
+        wide = np.dtype(DTYPES[pointer_type.element_ty])
+        ratio = wide.itemsize // self.memory.itemsize
+        assert not (self.offsets % ratio).any()
+        return Pointer(self.memory[: self.memory.size // ratio * ratio].view(wide), self.offsets // ratio)
+
     def active(self, mask, values):
         offsets, mask, values = np.broadcast_arrays(self.offsets, True if mask is None else mask, values)
         offsets = offsets[mask]
@@ -186,8 +192,10 @@ def tma_load(descriptor, corner, barrier, buffer):
     MBarrier.signal(barrier, 0, -buffer.array.nbytes)
 
 
-def mma_v2(a, b, total):
-    """In float64 the total is rounded once a column."""
+def mma_v2(a, b, total, input_precision=None):
+    """In float64 the total is rounded once a column. TF32 operands lose their last 13 bits."""
+    if input_precision == "tf32":
+        a, b = ((operand.view("i4") & -0x2000).view("f4") for operand in (a, b))
     if total.dtype != "f8":
         return total + a.astype(total.dtype) @ b.astype(total.dtype)
     for k in range(len(b)):
@@ -196,7 +204,7 @@ def mma_v2(a, b, total):
 
 
 def warpgroup_mma(a, b, total, use_acc=True, is_async=False):
-    product = value(a.array.astype(total.dtype) @ b.array.astype(total.dtype))
+    product = mma_v2(value(a.array), value(b.array), np.zeros_like(total), "tf32" if a.dtype == gl.float32 else None)
     return total + product if use_acc else product
 
 
@@ -276,6 +284,9 @@ OPERATIONS = {
     "reshape": lambda x, shape: x.reshape(shape),
     "permute": lambda x, order: x.transpose(order),
     "where": where,
+    "div_rn": lifted(np.divide),
+    "log": lifted(np.log),
+    "sum": lifted(np.sum),
     "sqrt": lifted(np.sqrt),
     "rsqrt": rsqrt,
     "minimum": lifted(np.minimum),
@@ -288,6 +299,7 @@ OPERATIONS = {
 PTX_HELPERS = {
     "load_acquire": lambda pointer: load(pointer, volatile=True),
     "store_relaxed": store,
+    "store_word": store,
     "rough_rsqrt": lambda x: (rsqrt(x).view("u8") >> 32 << 32).view("f8"),
     "follow_previous_launch": nothing,
     "fence_async_global": nothing,
@@ -346,7 +358,7 @@ def argument(given):
     if isinstance(given, torch.Tensor):
         return Pointer(given.new_empty(0).set_(given.untyped_storage()).numpy(), given.storage_offset())
     if isinstance(given, tuple):
-        return given._make(map(argument, given))
+        return getattr(given, "_make", tuple)(map(argument, given))
     if isinstance(given, gl.constexpr):
         return given.value
     return value(given, "i4" if given < 2**31 else "i8") if isinstance(given, int) else given
@@ -356,8 +368,8 @@ def run(kernel, *, grid, warmup, **given):
     """Takes the place of `GluonJITFunction.run`. Programs start in reverse, since a GPU promises no order."""
     function = translate(kernel)
     arguments = [given[each.name] if each.is_constexpr else argument(given[each.name]) for each in kernel.params]
-    for name in {"source", "factor"} & given.keys():
-        if given[name].vector.value > 1 and given[name.upper()].data_ptr() % 16:
+    for name, strides in given.items():
+        if hasattr(strides, "vector") and strides.vector.value > 1 and given[name.upper()].data_ptr() % 16:
             raise IndexError("vector access at an unaligned address")
     program.count, program.warps = grid[0], given["num_warps"]
     with np.errstate(all="ignore"):

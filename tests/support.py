@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import dispatch
-from dispatch import capabilities, plans, runners, tuning
+from dispatch import capabilities, plans, runners, solve_plans, tuning
 from dispatch.capabilities import Capabilities
-from dispatch.tuning import GluonConfig, TritonConfig
+from dispatch.tuning import GluonConfig, SolveConfig, TritonConfig
 from tools import matrices
 
 GPU = torch.cuda.is_available()
@@ -28,12 +28,17 @@ large = pytest.mark.xdist_group("large")  # one at a time, since each may take t
 
 def clear_caches():
     plans.plan_for.cache_clear()
+    solve_plans.plan_for.cache_clear()
     plans.warn_once.cache_clear()
     tuning.entries_for.cache_clear()
 
 
 def spd(family, batch, n, dtype=torch.float32, seed=0):
     return matrices.spd(family, batch, n, dtype, seed, DEVICE)
+
+
+def normal(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 @contextmanager
@@ -49,8 +54,15 @@ def running(tier, config=None):
             stack.enter_context(mock.patch.object(capabilities, "of_device", lambda device: h100))
             stack.enter_context(mock.patch.object(runners, "native_runner", runners.interpreted_runner))
             stack.enter_context(mock.patch.object(gluon_on_cpu.GluonJITFunction, "run", gluon_on_cpu.run))
-        if config is not None:
-            stack.enter_context(mock.patch.object(tuning, "config_for", lambda *_: config))
+        if isinstance(config, SolveConfig):
+            stack.enter_context(mock.patch.object(tuning, "solve_config", lambda: config))
+        elif config is not None:
+            tuned = tuning.config_for
+
+            def chosen(name, *rest):
+                return config if name == tier else tuned(name, *rest)
+
+            stack.enter_context(mock.patch.object(tuning, "config_for", chosen))
         clear_caches()
         stack.callback(clear_caches)
         records = stack.enter_context(dispatch.recording())
@@ -138,6 +150,60 @@ KERNEL_ROUTES = [
 ROUTES = [*KERNEL_ROUTES, Route("torch", "linalg.cholesky_ex", 12)]
 
 
+@dataclass(frozen=True)
+class SolveRoute(Route):
+    """The same for a solve of this many columns. Not every operation at that shape reaches the kernel."""
+
+    columns: int = 1
+
+    @contextmanager
+    def running(self):
+        if self.kernel.startswith("hopper") and SM != 90:
+            pytest.skip(f"{self.kernel} is for sm_90")
+        with running(self.tier, self.config) as records:
+            yield records
+        assert self.kernel in {kernel.name for record in records for kernel in record.kernels}
+
+    def system(self, family="wishart", batch=2, seed=0):
+        """A, its factor, and a B whose rows are in the units of A's."""
+        A = self.spd(family, batch, seed)
+        units = A.diagonal(dim1=-2, dim2=-1).sqrt()[..., None]
+        return A, torch.linalg.cholesky(A).contiguous(), units * normal(batch, self.n, self.columns, dtype=self.dtype)
+
+
+def in_both_dtypes(tier, kernel, n, columns, config=None, label=""):
+    return [SolveRoute(tier, kernel, n, dtype, config, label, columns) for dtype in (torch.float32, torch.float64)]
+
+
+def halved(rows, **numbers):
+    return SolveConfig(panel_rows=rows, panel_entries=0, vector_entries=0, cohort_chains=3, **numbers)
+
+
+IN_TILES = dict(large_entries=0, large_depth=0)
+TRIANGULAR_ROUTES = [
+    *in_both_dtypes("gluon", "vector_solve", 28, 9, label="tile"),
+    *in_both_dtypes("gluon", "vector_solve", 100, 3),
+    *in_both_dtypes("gluon", "tile_solve", 28, 36, label="tile"),
+    *in_both_dtypes("gluon", "tile_solve", 100, 36, halved(128)),
+    SolveRoute("gluon", "dot_update", 68, config=halved(64), label="halved", columns=36),
+    SolveRoute("gluon", "hopper_product", 260, config=halved(160, **IN_TILES), columns=132),
+    *in_both_dtypes("gluon", "tile_product", 260, 132, halved(160, product_depth=1000, **IN_TILES)),
+    *in_both_dtypes("triton", "tiny_solve", 7, 5),
+    *in_both_dtypes("triton", "substitute", 13, 3),
+    *in_both_dtypes("triton", "dot_update", 36, 5, label="solve"),
+    SolveRoute("torch", "linalg.solve_triangular", 12, columns=3),
+]
+# Those that can factor on the way.
+FUSED_ROUTES = [
+    *in_both_dtypes("gluon", "solve_q4", 11, 1, label="11"),
+    *in_both_dtypes("gluon", "solve_q4", 28, 6, label="28"),
+    *in_both_dtypes("gluon", "solve_q4", 60, 2, label="60"),
+    *in_both_dtypes("gluon", "tiny_solve", 7, 5, label="fused"),
+    *in_both_dtypes("triton", "eliminate", 13, 1, label="13"),
+    *in_both_dtypes("triton", "eliminate", 40, 9, label="40"),
+]
+
+
 def each(routes):
     """Tests of one route share a process, so that it compiles its kernels once."""
     return pytest.mark.parametrize(
@@ -154,6 +220,12 @@ def assert_factor(A, L, info=None):
     if info is not None:
         assert (info.shape, info.dtype) == (A.shape[:-2], torch.int32)
         assert not info.any()
+
+
+def assert_solution(M, X, B, theirs):
+    """M X = B, within the promise that torch's solution sets."""
+    assert (X.shape, X.dtype, X.device) == (theirs.shape, theirs.dtype, theirs.device)
+    assert matrices.residual(M, X, B) <= matrices.promised_residual(matrices.residual(M, theirs, B))
 
 
 def python(*arguments, **environment):

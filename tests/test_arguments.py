@@ -85,3 +85,70 @@ def test_bad_out_pair_leaves_the_input_whole(pair, error):
 def test_unknown_default_tier():
     with pytest.raises(ValueError, match="unknown tier"), dispatch.use_tier("Gluon"):
         pass
+
+
+SOLVES = [
+    lambda T, B, **options: dispatch.solve_triangular(T, B, upper=False, **options),
+    lambda L, B, **options: dispatch.cholesky_solve(B, L, **options),
+    dispatch.solve,
+    dispatch.solve_ex,
+]
+
+
+@pytest.mark.parametrize("function", SOLVES)
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize(
+    "make, error, text",
+    [
+        (lambda: (eye(), None), TypeError, "B must be a Tensor, not NoneType"),
+        (lambda: (eye(), eye().to_sparse()), NotImplementedError, "B must be dense"),
+        (lambda: (eye()[:2], eye()), RuntimeError, "2 by 3 matrices"),
+        (lambda: (eye(), eye()[0, 0]), RuntimeError, "B must have at least 2 dimensions"),
+        (lambda: (eye(), eye()[:2]), RuntimeError, "B must have 3 rows"),
+        (lambda: (eye(2), eye(4)), RuntimeError, "do not broadcast"),
+        (lambda: (eye(), eye().double()), RuntimeError, "same dtype and device.*torch.float64"),
+        (lambda: (eye(), eye().to("meta")), RuntimeError, "same dtype and device.*meta"),
+        (lambda: (eye().half(), eye().half()), NotImplementedError, "not torch.float16"),
+    ],
+)
+def test_bad_system(function, tracked, make, error, text):
+    matrix, B = make()
+    with dispatch.recording() as records, pytest.raises(error, match=text):
+        function(matrix.requires_grad_(tracked), B)
+    assert not records
+
+
+@pytest.mark.parametrize(
+    "call, error, text",
+    [
+        (lambda: dispatch.solve_triangular(eye(), eye()[:, :2], upper=True, left=False), RuntimeError, "3 columns"),
+        (lambda: dispatch.solve_triangular(eye(), eye(), upper=True, left=0), TypeError, "left must be a bool"),
+        (lambda: dispatch.cholesky_solve(eye(), eye(), "U"), TypeError, "upper must be a bool"),
+        (lambda: dispatch.cholesky_inverse(eye()[0]), RuntimeError, "L must have at least 2 dimensions"),
+        (lambda: dispatch.logdet([[1.0]]), TypeError, "A must be a Tensor"),
+        (lambda: dispatch.solve(eye(), eye(), precision="half"), ValueError, "unknown precision"),
+        (lambda: dispatch.logdet(eye(), tier="cuda"), ValueError, "unknown tier"),
+        (lambda: torch.vmap(dispatch.cholesky)(eye()), RuntimeError, "at least 2 dimensions"),
+        (lambda: torch.vmap(dispatch.cholesky_solve, (0, None))(eye(), eye()), RuntimeError, "at least 2 dimensions"),
+    ],
+)
+def test_other_bad_calls(call, error, text):
+    with pytest.raises(error, match=text):
+        call()
+
+
+@pytest.mark.parametrize("function", [*SOLVES[:2], lambda L, B, **options: dispatch.cholesky_inverse(L, **options)])
+@pytest.mark.parametrize(
+    "make, text",
+    [
+        (lambda: eye(3), r"of shape \(2, 3, 3\)"),
+        (lambda: eye().expand(2, 3, 3), "may share memory"),
+        (lambda: eye(2).requires_grad_(), "automatic differentiation"),
+    ],
+)
+def test_bad_out_of_a_solve_is_left_alone(function, make, text):
+    out = make()
+    before = out.clone()
+    with pytest.raises(RuntimeError, match=text):
+        function(4 * eye(2), eye(2), out=out)
+    assert torch.equal(out, before)

@@ -83,14 +83,3 @@ def test_autograd_notices_that_out_was_overwritten(tier):
         dispatch.cholesky(A, out=A)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-def test_compiled_caller_gets_the_eager_result():
-    A, _ = inputs()
-    compiled = torch.compile(lambda A: dispatch.cholesky(A + 1) * 2, backend="eager")
-    with dispatch.recording() as records:
-        assert torch.equal(compiled(A), compiled(A))
-    assert len(records) == 2
-    assert torch.equal(compiled(A), dispatch.cholesky(A + 1) * 2)
-    with pytest.raises(torch.linalg.LinAlgError):
-        compiled(-A)

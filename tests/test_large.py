@@ -85,5 +85,5 @@ def test_batch_offsets_past_two_billion(tier, n):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_scratch_is_within_its_bound(n, dtype):
     problem = plain_problem(10_000, n, dtype, torch.device("meta"))
-    launches, operands = plans.list_launches("gluon", problem, Capabilities("cuda", "sm_80"), GluonConfig())
-    assert 0 < sum(tensor.nbytes for tensor in runners.scratch_of(launches, operands)) <= 1.25 * operands[0].nbytes
+    program = plans.program_for("gluon", problem, Capabilities("cuda", "sm_80"), GluonConfig())
+    assert 0 < sum(runners.scratch_of(program).values()) <= 1.25 * program.operands[0].nbytes

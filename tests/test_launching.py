@@ -13,6 +13,7 @@ from dispatch import compiler, plans, runners
 from dispatch.blocked import is_descriptor
 from dispatch.capabilities import Capabilities
 from dispatch.problem import plain_problem
+from dispatch.runners import Program, memory_of
 from tests.support import narrow, python
 
 H100 = Capabilities("cuda", "sm_90", triton=(3, 6))
@@ -52,31 +53,43 @@ def driver(monkeypatch):
 )
 def test_each_call_launches_with_its_own_addresses(driver, triton, triton_scratch, header):
     device, driver.triton_scratch = replace(H100, triton=triton), triton_scratch
-    launches, operands = plans.list_launches("gluon", PROBLEM, device, narrow())
-    run = runners.native_runner(launches, operands, PROBLEM, device)
+    launches, operands, _ = program = plans.program_for("gluon", PROBLEM, device, narrow())
+    run = runners.native_runner(program, PROBLEM.device, device)
     given = torch.empty(PROBLEM.shape), torch.empty(PROBLEM.batch, dtype=torch.int32)
     for A, out in zip(torch.empty(2, *PROBLEM.shape), [(None, None), given], strict=True):
         driver.launches.clear()
         results = run(A, *out, None)
         assert all(place is None or place is result for place, result in zip(out, results, strict=True))
-        addresses = {id(meta): real.data_ptr() for meta, real in zip(operands, (A, *results), strict=True)}
+        addresses = {memory_of(meta): real.data_ptr() for meta, real in zip(operands, (A, *results), strict=True)}
         for (kernel, programs, planned), passed in zip(launches, driver.launches, strict=True):
             metadata = "warps", "ctas", 48 << 10 if kernel.__name__ == "ryuko_panel" else 100
             assert passed[: 9 + len(header)] == (programs, 1, 1, STREAM, kernel, *header, metadata, None, None, None)
             for name, value in zip(kernel.arg_names, passed[9 + len(header) :], strict=True):
                 if is_descriptor(value):
-                    assert value.base.data_ptr() == addresses[id(planned[name].base)]
+                    assert value.base.data_ptr() == addresses[memory_of(planned[name].base)]
                 elif isinstance(planned[name], torch.Tensor):
-                    assert addresses.setdefault(id(planned[name]), value) == value
+                    assert addresses.setdefault(memory_of(planned[name]), value) == value
                 else:
                     assert value == planned[name]
 
         end, scratch = driver.tensors[-1].data_ptr(), driver.tensors[-1]
-        for meta in runners.scratch_of(launches, operands):
-            assert addresses[id(meta)] >= end
-            assert addresses[id(meta)] % 16 == 0
-            end = addresses[id(meta)] + meta.nbytes
+        for memory, size in runners.scratch_of(program).items():
+            assert addresses[memory] >= end
+            assert addresses[memory] % 16 == 0
+            end = addresses[memory] + size
         assert end <= scratch.data_ptr() + scratch.nbytes
+
+
+def test_a_view_is_launched_with_its_own_address(driver):
+    from triton_kernels.cholesky.substitution import launch_substitute
+
+    T, B = torch.empty(1, 9, 9, device="meta")[:, 1:, 1:], torch.empty(1, 8, 5, device="meta")
+    scratch = torch.empty(1, 8, 5, device="meta")
+    launch = launch_substitute(T[:, 4:, 4:], B[:, 4:], scratch[:, 4:], upper=False, unit=False)
+    real = torch.empty(1, 9, 9)[:, 1:, 1:], torch.empty(1, 8, 5)
+    runners.native_runner(Program([launch], [T, B], slice(1, 2)), PROBLEM.device, H100)(*real)
+    expected = real[0][:, 4:, 4:].data_ptr(), real[1][:, 4:].data_ptr(), driver.tensors[-1].data_ptr() + 4 * 5 * 4
+    assert driver.launches[0][13:19:2] == expected
 
 
 def test_slow_compiling_gives_one_line_once(driver, monkeypatch, caplog):
@@ -84,7 +97,7 @@ def test_slow_compiling_gives_one_line_once(driver, monkeypatch, caplog):
     monkeypatch.setattr(compiler, "PATIENCE", 0)
     monkeypatch.setattr(compiler, "compile_variant", lambda *_: told.wait(60) and mock.MagicMock())
     monkeypatch.setattr(caplog.handler, "filter", lambda record: told.set() or True)
-    launches, _ = plans.list_launches("gluon", PROBLEM, H100, narrow())
+    launches = plans.program_for("gluon", PROBLEM, H100, narrow()).launches
     for _ in range(2):
         compiler.load(launches, PROBLEM.device, H100)
     (notice,) = caplog.messages

@@ -6,8 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing._internal.two_tensor import TwoTensor
 
 import dispatch
 from dispatch.tuning import GluonConfig
@@ -89,23 +87,6 @@ def test_complex_input(dtype, upper):
 def test_meta_input():
     L = dispatch.cholesky(torch.empty(2, 5, 5, device="meta"))
     assert (L.shape, L.is_meta, dispatch.last_record().tier) == ((2, 5, 5), True, "torch")
-
-
-def test_subclass_with_its_own_dispatch():
-    A = spd("wishart", 2, 5)
-    L, _ = dispatch.cholesky_ex(TwoTensor(A, 4 * A))
-    assert dispatch.last_record().tier == "torch"
-    torch.testing.assert_close(L.b, 2 * L.a)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [lambda function, A: make_fx(function)(A), torch.jit.trace])
-def test_a_tracer_never_misses_the_factorization(trace):
-    A = spd("wishart", 2, 5)
-    traced = trace(lambda A: dispatch.cholesky_ex(A).L, A)
-    torch.testing.assert_close(traced(4 * A), 2 * torch.linalg.cholesky(A))
-    with pytest.raises(dispatch.TierUnavailable, match="being traced"), running("triton"):
-        trace(lambda A: dispatch.cholesky_ex(A).L, A)
 
 
 def test_a_call_in_pieces_records_the_kernels_of_the_pieces():

@@ -32,8 +32,8 @@ def broken_kernels(monkeypatch, fresh_caches):
     """Replaces the compiler with one that fails on the kernels named in this set."""
     names = set()
 
-    def pretend_to_compile(launches, *_):
-        for kernel, _, _ in launches:
+    def pretend_to_compile(program, *_):
+        for kernel, _, _ in program.launches:
             if kernel.__name__ in names:
                 raise RuntimeError(f"at 3:4:\nptxas refused {kernel.__name__}")
         return lambda *tensors: None
@@ -43,7 +43,8 @@ def broken_kernels(monkeypatch, fresh_caches):
 
 
 def select(device, n=200, dtype=F32, batch=4, tier=None):
-    return plans.select(plain_problem(batch, n, dtype, torch.device("meta"))._replace(tier=tier), device).record
+    problem = plain_problem(batch, n, dtype, torch.device("meta"))._replace(tier=tier)
+    return plans.select(problem, device, plans.tuned_plan).record
 
 
 @pytest.mark.parametrize(

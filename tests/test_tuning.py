@@ -41,7 +41,7 @@ def test_an_owners_table_is_used_within_its_ranges(own_tables):
 @pytest.mark.parametrize("arch, updates", [("sm_80", True), ("sm_89", False), ("sm_100", True), ("sm_120", False)])
 def test_slow_float64_defaults_to_one_panel(arch, updates):
     device, problem = Capabilities("cuda", arch), plain_problem(1, 8192, torch.float64, torch.device("meta"))
-    launches, _ = plans.list_launches("gluon", problem, device, tuning.config_for("gluon", problem, device))
+    launches, *_ = plans.program_for("gluon", problem, device, tuning.config_for("gluon", problem, device))
     assert any(kernel.__name__ == "split_update" for kernel, _, _ in launches) == updates
     assert config_for(device, 1, 8192) == GluonConfig()
 

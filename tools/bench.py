@@ -1,4 +1,4 @@
-"""Time dispatch.cholesky_ex beside torch's, and check each result. Exits 1 if a row breaks a promise."""
+"""Time the factorization, the solves or whole steps beside torch's, and check each result. Exits 1 if a row breaks a promise."""
 
 import argparse
 import importlib.util
@@ -7,6 +7,7 @@ import math
 import re
 import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,12 @@ from dispatch.probe import versions
 from dispatch.tiers import TIERS
 from tools.matrices import spd
 from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, copy_bound, measure, sweep
+from tools.steps import Step, measure_step, single_solves, whole_steps
 from tools.timing import ceilings, default_device, host_microseconds
 
 REPORT_VERSION = 1
 SUITES = {"grid": GRID, "users": USERS, "edges": EDGES, "tiny": TINY}
+STEP_SUITES = {"steps": whole_steps, "solves": single_solves}
 
 
 def parse_shape(text: str) -> Shape:
@@ -40,7 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
     shapes = parser.add_mutually_exclusive_group()
     shapes.add_argument("--shape", type=parse_shape, action="append", help="batch x n, like 64x256; repeatable")
     shapes.add_argument(
-        "--suite", choices=[*SUITES, "copy"], help="a named set of shapes; the default is the grid of 15"
+        "--suite", choices=[*SUITES, "copy", *STEP_SUITES], help="a named set of shapes; the default is the grid of 15"
     )
     shapes.add_argument("--sweep", type=int, metavar="SEED", help="30 random shapes")
     parser.add_argument("--tier", choices=TIERS, help="pin a tier")
@@ -51,10 +54,15 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def benchmark(shapes: list[Shape], dtype_name: str, tier: str | None, layout: str) -> dict[str, Any]:
+def benchmark(shapes: Sequence[Shape | Step], dtype_name: str, tier: str | None, layout: str) -> dict[str, Any]:
     device, dtype = default_device(), getattr(torch, dtype_name)
     progress = track(shapes, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False)
-    rows = [measure(shape, dtype, device, tier, layout) for shape in progress]
+    rows = [
+        measure_step(shape, dtype, device, tier)
+        if isinstance(shape, Step)
+        else measure(shape, dtype, device, tier, layout)
+        for shape in progress
+    ]
     report = {"version": REPORT_VERSION, "device": "CPU", "software": versions(), "dtype": dtype_name, "layout": layout}
     report |= {"rows": rows, "geometric_mean": statistics.geometric_mean(row["speedup"] for row in rows)}
     if device.type != "cuda":
@@ -66,20 +74,27 @@ def benchmark(shapes: list[Shape], dtype_name: str, tier: str | None, layout: st
     return report | {"device": torch.cuda.get_device_name(), "ceilings": ceilings(dtype), "host": host}
 
 
+def title_of(row: dict[str, Any]) -> str:
+    shape = "x".join(str(row[key]) for key in ("batch", "n", "columns") if row.get(key))
+    return f"{row['step']} {shape}" if "step" in row else shape
+
+
 def show(report: dict[str, Any]) -> None:
     table = Table(
         title=f"{report['dtype']}, {report['layout']}, on {report['device']}", box=box.SIMPLE, padding=(0, 1, 0, 0)
     )
-    for heading in ("batch × n", "µs", "torch µs", "speed-up", "E", "torch E", "÷ clone", "floor", "scratch", "tier"):
+    steps = "step" in report["rows"][0]
+    measures = ("error", "torch's") if steps else ("E", "torch E", "÷ clone", "floor", "scratch")
+    for heading in ("batch × n × columns" if steps else "batch × n", "µs", "torch µs", "speed-up", *measures, "tier"):
         table.add_column(heading, justify="right")
     for row in report["rows"]:
         numbers = [f"{row[key]:,.1f}" for key in ("us", "torch_us", "speedup", "error", "torch_error")]
-        numbers.append(f"{row['us'] / row['clone_us']:,.2f}")
-        shares = ["", ""]
-        if row["floor_us"] is not None:
-            shares = [f"{row['floor_us'] / row['us']:.0%}", f"{row['scratch_bytes'] / row['input_bytes']:.2f}×"]
-        style = "red" if row["faults"] else None
-        table.add_row(f"{row['batch']} × {row['n']}", *numbers, *shares, row["tier"], style=style)
+        if not steps:
+            numbers += [f"{row['us'] / row['clone_us']:,.2f}", "", ""]
+            if row["floor_us"] is not None:
+                numbers[-2:] = f"{row['floor_us'] / row['us']:.0%}", f"{row['scratch_bytes'] / row['input_bytes']:.2f}×"
+        title = re.sub(r"(?<=\d)x", " × ", title_of(row))
+        table.add_row(title, *numbers, row["tier"], style="red" if row["faults"] else None)
     Console().print(table)
     print(f"Geometric-mean speed-up: {report['geometric_mean']:.2f}")
     if report["host"]:
@@ -104,9 +119,13 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("--plot needs matplotlib. Install it with: pip install -e '.[plot]'")
     if options.plot and (options.plot.suffix not in (".png", ".svg") or not options.plot.parent.is_dir()):
         parser.error(f"cannot write {options.plot}. Name a .png or .svg file in a folder that exists.")
+    if options.suite in STEP_SUITES and (options.plot or options.layout != "plain"):
+        parser.error(f"--plot and --layout are for the factorization. Leave them out with --suite {options.suite}.")
     if not options.shape and not torch.cuda.is_available():
         parser.error("the suites are sized for a GPU, and there is none. Name a small shape, like --shape 64x256.")
-    suites = SUITES | {"copy": copy_bound(getattr(torch, options.dtype))}
+    dtype = getattr(torch, options.dtype)
+    suites: dict[str, Sequence[Shape | Step]] = {**SUITES, "copy": copy_bound(dtype)}
+    suites |= {name: steps(dtype) for name, steps in STEP_SUITES.items()}
     shapes = options.shape or (suites[options.suite or "grid"] if options.sweep is None else sweep(options.sweep))
     try:
         report = benchmark(shapes, options.dtype, options.tier, options.layout)
@@ -121,7 +140,7 @@ def main(arguments: list[str] | None = None) -> int:
         from tools.plot import plot
 
         plot(report, options.plot)
-    faults = [f"{row['batch']}x{row['n']}: {fault}" for row in report["rows"] for fault in row["faults"]]
+    faults = [f"{title_of(row)}: {fault}" for row in report["rows"] for fault in row["faults"]]
     for fault in faults:
         print(fault, file=sys.stderr)
     return 1 if faults else 0

@@ -61,3 +61,17 @@ def promised_error(A: torch.Tensor, torch_error: float) -> float:
     root = math.sqrt(A.shape[-1])
     floor = max(16, root / 2) if A.dtype == torch.float32 else max(64, root)
     return max(floor, 2 * torch_error) if math.isfinite(torch_error) else floor
+
+
+def residual(M: torch.Tensor, X: torch.Tensor, B: torch.Tensor) -> float:
+    """R: the largest |M X - B| / (|M| |X| + |B|) of any entry, in eps, evaluated in float64. NaN stays NaN.
+
+    It is the least relative change to the entries of M and B that makes X exact, so no choice of units can hide in it.
+    """
+    eps, M, X, B = torch.finfo(X.dtype).eps, M.double(), X.double(), B.double()
+    scale = (M.abs() @ X.abs()).add_(B.abs()).clamp_(min=torch.finfo(torch.float64).tiny)
+    return (M @ X).sub_(B).abs_().div_(scale).max().item() / eps
+
+
+def promised_residual(torch_residual: float) -> float:
+    return max(16, 2 * torch_residual) if math.isfinite(torch_residual) else 16

@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from dispatch import capabilities, tuning
 from dispatch.capabilities import Capabilities
-from dispatch.plans import CompileFailure, list_launches, make_plan
+from dispatch.plans import CompileFailure, make_plan, program_for
 from dispatch.probe import versions
 from dispatch.problem import Problem, plain_problem
 from dispatch.routes import ROUTES
@@ -84,7 +84,7 @@ def cost_of(tier: str, problem: Problem, device: Capabilities) -> Callable[[Conf
 
     def cost(config: Config) -> float:
         """Configurations that give the same launches are timed once."""
-        launches, _ = list_launches(tier, problem, device, config)
+        launches = program_for(tier, problem, device, config).launches
         key = str(
             [(kernel.__name__, [v for v in given.values() if isinstance(v, int)]) for kernel, _, given in launches]
         )

@@ -1,6 +1,6 @@
-"""Subtract finished columns from the columns to their right:  A22 := A22 - L21 L21ᵀ.
+"""`dot_update`:  C := C - A B,  one square tile of C a program.
 
-A program owns one square tile of A22, on or below the diagonal.
+The factorization takes it for  A22 := A22 - L21 L21ᵀ,  and a solve for  B2 := B2 - T21 X1.  The operands are views.
 """
 
 import torch
@@ -8,46 +8,78 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
-from triton_kernels.cholesky.panel import WIDTH
 from triton_kernels.cholesky.ragged import size_of
 from triton_kernels.cholesky.strided import pointers
 
+BAND = tl.constexpr(16)
 
-@triton.jit(do_not_specialize=["start", "first", "last"])
-def dot_update(
-    SOURCE: tl.tensor, source: tl.tuple, FACTOR: tl.tensor, factor: tl.tuple, SIZES: tl.tensor,
-    n: tl.tensor, start: tl.tensor, first: tl.tensor, last: tl.tensor,
-    SIZE: tl.constexpr, DEPTH: tl.constexpr, ARITHMETIC: tl.constexpr,
-) -> None:  # fmt: skip
-    """Subtract panels `start` to `first` - 1 from panels `first` to `last` - 1."""
-    down, across = tl.cdiv(n - first * WIDTH, SIZE), tl.cdiv((last - first) * WIDTH, SIZE)
+
+@triton.jit
+def locate_tile(height: tl.tensor, width: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    """This program's matrix, and its tile's corner. Programs walk down bands of columns, to share operands in L2."""
+    down, across = tl.cdiv(height, SIZE), tl.cdiv(width, SIZE)
     member, task = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    if (task % across <= task // across) & (first * WIDTH + task // across * SIZE < size_of(SIZES, member, n)):
-        rows = (first * WIDTH + task // across * SIZE + tl.arange(0, SIZE))[:, None]
-        columns = (first * WIDTH + task % across * SIZE + tl.arange(0, SIZE))[None, :]
-        depths = start * WIDTH + tl.arange(0, DEPTH)
-        left = pointers(FACTOR, factor, member, rows, depths[None, :])
-        right = pointers(FACTOR, factor, member, columns, depths[:, None])
-        inside = (rows < n) & (columns < n) & (columns < last * WIDTH)
+    band, task = task // (down * BAND), task % (down * BAND)
+    wide = tl.minimum(BAND, across - band * BAND)
+    return member, task // wide * SIZE, (band * BAND + task % wide) * SIZE
+
+
+@triton.jit
+def minus_product(
+    tile: tl.tensor, A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, member: tl.tensor, rows: tl.tensor,
+    columns: tl.tensor, height: tl.tensor, width: tl.tensor, begin: tl.tensor, end: tl.tensor, ARITHMETIC: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """tile - A[rows, begin:end] B[begin:end, columns]
+
+    Tensor cores round their sums toward zero, so each short product starts from zero and is subtracted outside.
+    """
+    DEPTH: tl.constexpr = 16 if tile.dtype == tl.float64 else 32
+    depths = tl.arange(0, DEPTH)
+    left, right = pointers(A, a, member, rows, depths[None, :]), pointers(B, b, member, depths[:, None], columns)
+    for k in range(begin, end, DEPTH):
+        a_ik = tl.load(left + tl.cast(k, tl.int64) * a[2], (rows < height) & (depths[None, :] < end - k), other=0.0)
+        b_kj = tl.load(right + tl.cast(k, tl.int64) * b[1], (columns < width) & (depths[:, None] < end - k), other=0.0)
+        tile -= tl.dot(a_ik, b_kj, input_precision=ARITHMETIC, out_dtype=tile.dtype)
+    return tile
+
+
+@triton.jit(do_not_specialize=["height", "width", "depth", "first"])
+def dot_update(
+    SOURCE: tl.tensor, source: tl.tuple, C: tl.tensor, c: tl.tuple, A: tl.tensor, a: tl.tuple, B: tl.tensor,
+    b: tl.tuple, SIZES: tl.tensor, height: tl.tensor, width: tl.tensor, depth: tl.tensor, first: tl.tensor,
+    UNIT: tl.constexpr, SKIP: tl.constexpr, SIZE: tl.constexpr, ARITHMETIC: tl.constexpr,
+) -> None:  # fmt: skip
+    """C is read from SOURCE. For SIZES, C is the lower end of its matrix, from row `first` on."""
+    height, width, depth = height * UNIT, width * UNIT, depth * UNIT
+    member, top, left = locate_tile(height, width, SIZE)
+    if (SKIP != "above C" or left <= top) and first + top < size_of(SIZES, member, first + height):
+        rows, columns = top + tl.arange(0, SIZE)[:, None], left + tl.arange(0, SIZE)[None, :]
+        inside = (rows < height) & (columns < width)
+        if SKIP == "below B":
+            depth = tl.minimum(depth, left + SIZE)
         tile = tl.load(pointers(SOURCE, source, member, rows, columns), inside, other=0.0)
+        tile = minus_product(tile, A, a, B, b, member, rows, columns, height, width, 0, depth, ARITHMETIC)
+        tl.store(pointers(C, c, member, rows, columns), tile, inside)
 
-        # Tensor cores round their sums toward zero, so each short product starts from zero and is subtracted outside.
-        for k in range(0, (first - start) * WIDTH, DEPTH):
-            step = tl.cast(k, tl.int64) * factor[2]
-            l_ik, l_jk = tl.load(left + step, rows < n, other=0.0), tl.load(right + step, columns < n, other=0.0)
-            tile -= tl.dot(l_ik, l_jk, input_precision=ARITHMETIC, out_dtype=tile.dtype)
 
-        tl.store(pointers(FACTOR, factor, member, rows, columns), tile, inside)
+def product_arguments(A: torch.Tensor, B: torch.Tensor, size: int, arithmetic: str) -> tuple[int, dict[str, object]]:
+    """The programs and the arguments for A B in tiles of `size`. `arithmetic` is `tl.dot`'s precision.
+
+    The extents count in a common UNIT. That tells the compiler when masks allow vector accesses, in two variants.
+    """
+    (batch, height, depth), width = A.shape, B.shape[-1]
+    unit = 1 if height % 16 or width % 16 or depth % 16 else 16
+    extents = dict(height=height // unit, width=width // unit, depth=depth // unit, UNIT=unit)
+    variant = dict(SIZE=size, ARITHMETIC=arithmetic, num_warps=size // 16)
+    programs = batch * triton.cdiv(height, size) * triton.cdiv(width, size)
+    return programs, dict(A=A, a=A.stride(), B=B, b=B.stride()) | extents | variant
 
 
 def launch_update(
-    source: torch.Tensor, factor: torch.Tensor, sizes: torch.Tensor | None, finished: range, columns: range, size: int,
-    arithmetic: str,
+    source: torch.Tensor, C: torch.Tensor, A: torch.Tensor, B: torch.Tensor, size: int, arithmetic: str, skip: str = "",
+    sizes: torch.Tensor | None = None, first: int = 0,
 ) -> Launch:  # fmt: skip
-    """Subtract the `finished` columns from `columns`, in tiles of `size`. `arithmetic` is `tl.dot`'s precision."""
-    batch, n, _ = source.shape
-    start, first, last = (triton.cdiv(edge, WIDTH.value) for edge in (finished.start, columns.start, columns.stop))
-    matrices = dict(SOURCE=source, source=source.stride(), FACTOR=factor, factor=factor.stride(), SIZES=sizes)
-    numbers = dict(n=n, start=start, first=first, last=last, SIZE=size, DEPTH=128 // source.element_size())
-    programs = batch * triton.cdiv(n - columns.start, size) * triton.cdiv(len(columns), size)
-    return dot_update, programs, matrices | numbers | dict(ARITHMETIC=arithmetic, num_warps=size // 16)
+    """C := source - A B. It can `skip` the tiles "above C"'s diagonal, or the zeros "below B"'s."""
+    programs, arguments = product_arguments(A, B, size, arithmetic)
+    matrices = dict(SOURCE=source, source=source.stride(), C=C, c=C.stride())
+    return dot_update, programs, arguments | matrices | dict(SIZES=sizes, first=first, SKIP=skip)

@@ -1,0 +1,106 @@
+"""`solve` and `logdet`, whose matrix is not factored yet. Its gradient is Hermitian, as for the factorization.
+
+Besides `info`, each returns the factor if it was stored, which spares the backward pass a second factorization.
+"""
+
+import torch
+
+from dispatch.checks import check_system
+from dispatch.operators.factor import factor
+from dispatch.operators.product import Shape, summed_product, times
+from dispatch.operators.registry import Operation, Shapes, Tensor, register
+from dispatch.operators.triangular import cholesky_inverse, cholesky_solve
+from dispatch.runners import Results
+from dispatch.solve_execution import run_definite
+from dispatch.solvers import LARGEST_FUSED
+from dispatch.tensors import is_tracked
+
+
+def by_products(A: Tensor) -> Shapes:
+    """`info` and the factor."""
+    return [(A.shape[:-2], torch.int32), (A.shape if A.shape[-1] > LARGEST_FUSED else (*A.shape[:-2], 0, 0), A.dtype)]
+
+
+def serves(L: Tensor, A: Tensor) -> bool:
+    """The stored factor has no derivatives, so it cannot stand for an A that is being differentiated again."""
+    return L.shape[-1] > 0 and not is_tracked(A)
+
+
+class Solve(Operation):
+    schema = "solve(Tensor A, Tensor B, str op, str precision, str? tier) -> (Tensor, Tensor, Tensor)"
+    operands = 2
+
+    @staticmethod
+    def compute(A: Tensor, B: Tensor, op: str, precision: str, tier: str | None) -> Results:
+        return run_definite(A, B, op, tier)
+
+    @staticmethod
+    def shapes(A: Tensor, B: Tensor, op: str, *_: object) -> Shapes:
+        return [(check_system(op, A, B), A.dtype), *by_products(A)]
+
+    @staticmethod
+    def keep(A: Tensor, B: Tensor, X: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
+        return [A, X, L]
+
+    @staticmethod
+    def pull_back(
+        A: Tensor,
+        X: Tensor,
+        L: Tensor,
+        op: str,
+        precision: str,
+        tier: str | None,
+        G: Tensor,
+        for_A: Shape,
+        for_B: Shape,
+    ) -> list[Tensor | None]:
+        """gB = A⁻¹ G,  gA = -(gB Xᴴ + X gBᴴ) / 2"""
+        gB, gA = cholesky_solve(L, G, False, tier) if serves(L, A) else solve(A, G, op, precision, tier)[0], None
+        if for_A is not None:
+            gA = summed_product(torch.cat([gB, X], -1), torch.cat([X, gB], -1), for_A, -0.5, "mirrored", tier)
+        return [gA, None if for_B is None else gB.sum_to_size(for_B)]
+
+    @staticmethod
+    def push_forward(
+        A: Tensor, X: Tensor, L: Tensor, op: str, precision: str, tier: str | None, dA: Tensor | None, dB: Tensor | None
+    ) -> Tensor:
+        """dX = A⁻¹ (dB - dA X)"""
+        change = torch.zeros_like(X) if dB is None else dB
+        if dA is not None:
+            change = change - times((dA + dA.mH) / 2, X, tier)
+        return cholesky_solve(L, change, False, tier) if serves(L, A) else solve(A, change, op, precision, tier)[0]
+
+
+solve = register(Solve)
+
+
+def inverse(A: Tensor, L: Tensor, tier: str | None) -> Tensor:
+    return cholesky_inverse(L if serves(L, A) else factor(A, None, "cholesky_ex", False, "full", tier)[0], False, tier)
+
+
+class LogDeterminant(Operation):
+    schema = "logdet(Tensor A, str? tier) -> (Tensor, Tensor, Tensor)"
+    operands = 1
+
+    @staticmethod
+    def compute(A: Tensor, tier: str | None) -> Results:
+        return run_definite(A, None, "logdet", tier)
+
+    @staticmethod
+    def shapes(A: Tensor, tier: str | None) -> Shapes:
+        return [(check_system("logdet", A), A.dtype.to_real()), *by_products(A)]
+
+    @staticmethod
+    def keep(A: Tensor, result: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
+        return [A, L]
+
+    @staticmethod
+    def pull_back(A: Tensor, L: Tensor, tier: str | None, G: Tensor, for_A: Shape) -> list[Tensor]:
+        return [G[..., None, None] * inverse(A, L, tier)]
+
+    @staticmethod
+    def push_forward(A: Tensor, L: Tensor, tier: str | None, dA: Tensor) -> Tensor:
+        return (inverse(A, L, tier).conj() * dA).real.sum((-2, -1))
+
+
+logdet = register(LogDeterminant)

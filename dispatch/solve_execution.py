@@ -1,0 +1,59 @@
+"""Run a solve, an inverse or a product on plain tensors: find its plan, run it, and write the record."""
+
+from typing import Any
+
+import torch
+
+from dispatch import records
+from dispatch.execution import deliver, increment_version, overlap, shares_storage
+from dispatch.problem import member_stride, placement_of
+from dispatch.runners import Results
+from dispatch.solve_plans import plan_for
+from dispatch.solvers import LARGEST_FUSED
+from dispatch.system import view_of
+
+Options = tuple[Any, ...]  # see `System`
+
+
+def run_new(op: str, matrix: torch.Tensor, B: torch.Tensor | None, options: Options, tier: str | None) -> torch.Tensor:
+    record, run = plan_for(op, view_of(matrix), None if B is None else view_of(B), None, options, tier)
+    (result,) = run(matrix, None) if B is None else run(matrix, B, None)
+    records.write(record)
+    return result
+
+
+def run_into(
+    op: str, matrix: torch.Tensor, B: torch.Tensor | None, out: torch.Tensor, options: Options, tier: str | None
+) -> torch.Tensor:
+    """Kernels can replace B, and the inverse its factor. Any other overlap goes through a temporary result."""
+    replaced = matrix if B is None else B
+    if (
+        out.numel() == 0
+        or member_stride(out.shape, out.stride()) is None
+        or (B is not None and shares_storage(out, matrix))
+        or (shares_storage(out, replaced) and (out.shape != replaced.shape or overlap(replaced, out)))
+    ):
+        return deliver(run_new(op, matrix, B, options, tier), out)
+    record, run = plan_for(op, view_of(matrix), None if B is None else view_of(B), placement_of(out), options, tier)
+    run(matrix, out) if B is None else run(matrix, B, out)
+    increment_version((out,))  # autograd cannot see a kernel's writes
+    records.write(record)
+    return out
+
+
+def run_definite(A: torch.Tensor, B: torch.Tensor | None, op: str, tier: str | None) -> Results:
+    """X or the log-determinant, `info`, and for the backward pass the factor, which has no rows up to n = 64."""
+    record, run = plan_for(op, view_of(A), None if B is None else view_of(B), None, (), tier)
+    result, info, *L = run(A) if B is None else run(A, B)
+    records.write(record)
+    return result, info, L[0] if A.shape[-1] > LARGEST_FUSED else A.new_empty((*info.shape, 0, 0))
+
+
+def run_derivative(
+    op: str, upper: bool, tier: str | None, L: torch.Tensor, G: torch.Tensor, *X: torch.Tensor
+) -> Results:
+    """A formula's steps as one plan, which saves most of their host time. Returns nothing if no kernels would run."""
+    record, run = plan_for(op, view_of(L), view_of(G), None, (upper,), tier)
+    if results := run(L, G, *X, None, None):
+        records.write(record)
+    return results

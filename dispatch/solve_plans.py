@@ -1,0 +1,158 @@
+"""Make a `System` ready to run. A runner takes the matrix, B if there is one, and the result's place.
+
+It returns the result. `solve`, `solve_ex` and `logdet` take no place, and also return `info` and, if it was
+stored, the factor.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dispatch import capabilities, torch_tier, tuning
+from dispatch.capabilities import Capabilities
+from dispatch.checks import check_system
+from dispatch.folding import Folding, folding_for
+from dispatch.plans import Plan, compiled_plan, select, tuned_plan
+from dispatch.problem import Problem, as_batch, member_stride, plain_problem, stand_in
+from dispatch.records import FrozenMapping, Kernel, Record
+from dispatch.routes import ROUTES
+from dispatch.runners import Program, Results
+from dispatch.solvers import LARGEST_FUSED
+from dispatch.system import System, View
+from dispatch.tuning import SolveConfig, TritonConfig
+
+TORCH_FUNCTIONS: dict[str, tuple[str, Any]] = {
+    "solve_triangular": ("linalg.solve_triangular", torch_tier.solve_triangular),
+    "cholesky_solve": ("linalg.solve_triangular", torch_tier.cholesky_solve),
+    "cholesky_inverse": ("cholesky_inverse", torch_tier.cholesky_inverse),
+    "product": ("matmul", torch_tier.product),
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(op: str, matrix: tuple[Any, ...], B: tuple[Any, ...] | None, *rest: Any) -> Plan:
+    """Takes a `System`'s fields, so that a warm call builds no object and repeats no check."""
+    system = System(op, View(*matrix), None if B is None else View(*B), *rest)
+    shape_of(system)
+    return select(system, capabilities.of_device(system.matrix.device), make_plan)
+
+
+def shape_of(system: System) -> torch.Size:
+    return check_system(system.op, system.matrix, system.B, left=system.left)
+
+
+def make_plan(tier: str, system: System, device: Capabilities) -> Plan:
+    matrix, B = system.matrix, system.B
+    details = FrozenMapping() if B is None else FrozenMapping(columns=system.columns)
+    where = tuple(matrix.shape), matrix.dtype, matrix.device
+    record = Record(system.op, tier, (), *where, "full", FrozenMapping(), (), details)
+    launches_nothing = tier == "torch" or shape_of(system).numel() == 0
+    if not system.factors:
+        return on_torch(record, system) if launches_nothing else on_kernels(record, system, device)
+    if launches_nothing or not 0 < system.n <= LARGEST_FUSED:
+        return factor_first(record, system, device)
+    record, run = on_kernels(record, system, device)
+    return Plan(record, lambda *inputs: run(*inputs, None, None))
+
+
+def on_torch(record: Record, system: System) -> Plan:
+    """Also for any tier, when the result has no elements."""
+    if system.op not in TORCH_FUNCTIONS:  # a derivative, which is then left to its formula
+        return Plan(record, lambda *_: ())
+    (name, function), shape = TORCH_FUNCTIONS[system.op], shape_of(system)
+
+    def run(*tensors: Any) -> Results:
+        *inputs, out = tensors
+        result = function(*inputs, *system.options) if shape.numel() else inputs[0].new_empty(shape)
+        return ((inputs[0].new_empty(shape) if out is None else out).copy_(result),)
+
+    return Plan(replace(record, kernels=(Kernel(name, "torch"),) if shape.numel() else ()), run)
+
+
+def factor_first(record: Record, system: System, device: Capabilities) -> Plan:
+    A, tier = system.matrix, record.tier
+    problem = Problem(system.op, A.shape, A.dtype, A.device, (A.strides, A.misalignment), None, False, "full", tier)
+    factoring, factor = tuned_plan(tier, problem, device)
+    if system.B is None:
+
+        def log_determinant(A: torch.Tensor) -> Results:
+            L, info = factor(A, None, None, None)
+            return L.diagonal(dim1=-2, dim2=-1).real.log().sum(-1).mul_(2), info, L
+
+        return Plan(replace(record, kernels=factoring.kernels, config=factoring.config), log_determinant)
+
+    L = A.like(stand_in(A.shape, A.dtype))
+    rest = system._replace(op="cholesky_solve", matrix=L, options=(False, True))
+    solving, solve = make_plan(tier if ROUTES[tier].first_unmet(rest, device) is None else "torch", rest, device)
+
+    def run(A: torch.Tensor, B: torch.Tensor) -> Results:
+        L, info = factor(A, None, None, None)
+        return *solve(L, B, None), info, L
+
+    config = FrozenMapping(**factoring.config, **solving.config)
+    return Plan(replace(record, kernels=(*factoring.kernels, *solving.kernels), config=config), run)
+
+
+def on_kernels(record: Record, system: System, device: Capabilities) -> Plan:
+    """Kernels take one batch stride for each tensor. Inputs that have none are rearranged first."""
+    shape = shape_of(system)
+    if folding := folding_for(system, shape):
+        return folded(record, system, device, folding)
+    batch, views = batch_of(system), [view for view in (system.matrix, system.B) if view is not None]
+    whole = [view.stand_in().expand(*batch, -1, -1) for view in views]
+    copied = [member_stride(meta.shape, meta.stride()) is None for meta in whole]
+    if not any(copied):
+        config = tuning.solve_config()
+        return compiled_plan(record, program_for(record.tier, system, device, config), device, config)
+
+    matrix, *B = (v.like(meta.contiguous()) if c else v for v, meta, c in zip(views, whole, copied, strict=True))
+    record, inner = on_kernels(record, system._replace(matrix=matrix, B=B[0] if B else None), device)
+
+    def run(*tensors: Any) -> Results:
+        pairs = zip(tensors, copied, strict=False)
+        inputs = [tensor.expand(*batch, -1, -1).contiguous() if copy else tensor for tensor, copy in pairs]
+        return inner(*inputs, *tensors[len(inputs) :])
+
+    return Plan(record, run)
+
+
+def folded(record: Record, system: System, device: Capabilities, folding: Folding) -> Plan:
+    assert system.B is not None
+    matrix = system.matrix.like(folding.distinct(system.matrix.stand_in()))
+    B = system.B.like(folding.fold(system.B.stand_in()))
+    record, inner = on_kernels(record, system._replace(matrix=matrix, B=B, out=None), device)
+
+    def run(matrix: torch.Tensor, B: torch.Tensor, out: torch.Tensor | None, *no_info: None) -> Results:
+        X, *info = inner(folding.distinct(matrix), folding.fold(B), None, *no_info)
+        return folding.unfold(X, out), *(each.view(matrix.shape[:-2]).clone() for each in info)
+
+    return Plan(record, run)
+
+
+def batch_of(system: System) -> torch.Size:
+    return system.matrix.shape[:-2] if system.B is None else shape_of(system)[:-2]
+
+
+def program_for(tier: str, system: System, device: Capabilities, config: SolveConfig) -> Program:
+    kind, batch = ROUTES[tier].solver, batch_of(system)
+    square = plain_problem(batch.numel(), system.n, system.dtype, system.matrix.device)
+    tiles = tuning.config_for("triton", square, device)
+    assert kind is not None and isinstance(tiles, TritonConfig)
+    solver = kind(device, config, tiles)
+    inputs = [view.stand_in() for view in (system.matrix, system.B) if view is not None]
+    results = [stand_in(shape_of(system), system.dtype, system.out)]
+    matrices = [as_batch(tensor.expand(*batch, -1, -1)) for tensor in inputs]
+    if system.factors:
+        results.append(stand_in(system.matrix.shape[:-2], torch.int32))
+        info = results[1].view(-1).expand(batch.numel())  # members that share one A all write the same value
+        B, X = (None, results[0].view(-1)) if system.B is None else (matrices[1], as_batch(results[0]))
+        launches = solver.fused(matrices[0], B, X, info)
+    else:
+        if system.op == "cholesky_solve_backward":
+            inputs.append(stand_in(shape_of(system), system.dtype))  # X, which is contiguous
+            matrices.append(as_batch(inputs[-1]))
+            results.append(stand_in(system.matrix.shape, system.dtype))
+        launches = getattr(solver, system.op)(*matrices, *map(as_batch, results), *system.options)
+    return Program([*solver.prologue(), *launches], inputs + results, slice(len(inputs), len(inputs + results)))

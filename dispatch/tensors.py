@@ -1,0 +1,33 @@
+"""Whether a kernel may simply read and write a tensor's memory, or torch's dispatcher has to see the call."""
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
+is_tracing, dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+transforms_active, has_storage = torch._C._are_functorch_transforms_active, torch._C._has_storage
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Its memory holds its values, and no tracer, mode or `torch.func` transform would miss a raw launch."""
+    return (
+        not is_dynamo_compiling()
+        and type(tensor) in ORDINARY
+        and not (dispatch_modes() or is_in_torch_dispatch_mode() or transforms_active() or is_tracing())
+        and has_storage(tensor)
+        and not (tensor.is_neg() or tensor._is_zerotensor())
+    )
+
+
+def is_tracked(tensor: torch.Tensor) -> bool:
+    """Whether backward mode, forward mode or a `torch.func` transform would notice a kernel's raw writes."""
+    if transforms_active() or (tensor.requires_grad and torch.is_grad_enabled()):
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def are_final(*tensors: torch.Tensor) -> bool:
+    """Whether they are plain, and nothing computed from them will be differentiated."""
+    return all(is_plain(tensor) and not is_tracked(tensor) for tensor in tensors)

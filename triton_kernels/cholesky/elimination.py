@@ -1,0 +1,67 @@
+"""`eliminate`: factor A of n <= 64, and solve  A X = B  or find log det A, without ever storing L.
+
+A program holds one matrix, mirrored into both triangles, and some columns of B. Step k picks out column k by a
+reduction, and subtracts its square from what lies past it. That column is final from then on, so the tile ends up
+with L below its diagonal, each column still to be multiplied by its pivot's reciprocal root. Triton gives each lane
+a row of such a tile, so picking a column needs no other lane.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.panel import NO_FAILURE, is_positive_normal
+from triton_kernels.cholesky.strided import pointers
+
+
+@triton.jit
+def pick(tile: tl.tensor, chosen: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(chosen, tile, 0.0), AXIS)
+
+
+@triton.jit(do_not_specialize=["A", "a", "B", "b", "X", "x", "info_stride", "n", "columns"])
+def eliminate(
+    A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, X: tl.tensor, x: tl.tuple, INFO: tl.tensor,
+    info_stride: tl.tensor, n: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """If B is None, X gets the log-determinant."""
+    groups, index = tl.cdiv(columns, COLUMNS), tl.arange(0, SIZE)
+    member, rows, across = (tl.program_id(0) // groups).to(tl.int64), index[:, None], index[None, :]
+    lower = pointers(A, a, member, tl.maximum(rows, across), tl.minimum(rows, across))
+    tile = tl.load(lower, (rows < n) & (across < n), other=0.0)
+    if B is not None:
+        own = (tl.program_id(0) % groups).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        values = tl.load(pointers(B, b, member, rows, own), (rows < n) & (own < columns), other=0.0)
+
+    pivots = tl.full([SIZE], 1.0, tile.dtype)
+    for k in range(n):
+        column = pick(tile, across == k, 1)
+        pivots, scale = tl.where(index == k, column, pivots), tl.rsqrt(pick(column, index == k, 0))
+        column = tl.where(index > k, column * scale, 0.0)
+        tile -= column[:, None] * column[None, :]
+        if B is not None:
+            solved = pick(values, rows == k, 0)[None, :] * scale
+            values = tl.where(rows == k, solved, values - column[:, None] * solved)
+
+    failure = tl.min(tl.where(is_positive_normal(pivots), NO_FAILURE, index + 1))
+    tl.store(INFO + member * info_stride, tl.where(failure == NO_FAILURE, 0, failure))
+    if B is None:
+        tl.store(X + member, tl.sum(tl.log(pivots)))
+    else:
+        scales = tl.rsqrt(pivots)
+        tile *= scales[None, :]
+        for step in range(n):
+            k = n - 1 - step
+            later = pick(values * pick(tile, across == k, 1)[:, None], (rows > k) & (rows < n), 0)
+            values = tl.where(rows == k, (values - later[None, :]) * scales[:, None], values)
+        tl.store(pointers(X, x, member, rows, own), values, (rows < n) & (own < columns))
+
+
+def launch_eliminate(A: torch.Tensor, B: torch.Tensor | None, X: torch.Tensor, info: torch.Tensor) -> Launch:
+    (batch, n, _), columns = A.shape, 1 if B is None else B.shape[-1]
+    size, width = triton.next_power_of_2(n), 1 if columns == 1 else 8
+    matrices = dict(A=A, a=A.stride(), B=B, b=None if B is None else B.stride(), X=X, x=X.stride())
+    numbers = dict(INFO=info, info_stride=info.stride(0), n=n, columns=columns)
+    variant = dict(SIZE=size, COLUMNS=width, num_warps=triton.cdiv(size, 32))
+    return eliminate, batch * triton.cdiv(columns, width), matrices | numbers | variant

@@ -1,0 +1,93 @@
+"""C := scale x A B,  for the inverse and for derivatives. `dot_product` runs the update's loop on a tile of zeros.
+
+PART says what is kept: the "whole" product, its "lower" triangle with zeros above, or that triangle "mirrored".
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.strided import pointers
+from triton_kernels.cholesky.update import locate_tile, minus_product, product_arguments
+
+LANES = tl.constexpr(256)
+
+
+@triton.jit
+def store_part(
+    C: tl.tensor, c: tl.tuple, member: tl.tensor, rows: tl.tensor, columns: tl.tensor, tile: tl.tensor,
+    inside: tl.tensor, PART: tl.constexpr,
+) -> None:  # fmt: skip
+    if PART == "whole":
+        tl.store(pointers(C, c, member, rows, columns), tile, inside)
+    else:
+        tl.store(pointers(C, c, member, rows, columns), tile, inside & (columns <= rows))
+        tl.store(pointers(C, c, member, columns, rows), tile if PART == "mirrored" else 0.0, inside & (columns < rows))
+
+
+@triton.jit(do_not_specialize=["height", "width", "depth"])
+def dot_product(
+    C: tl.tensor, c: tl.tuple, A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, height: tl.tensor,
+    width: tl.tensor, depth: tl.tensor, UNIT: tl.constexpr, SCALE: tl.constexpr, PART: tl.constexpr,
+    UPPER: tl.constexpr, SIZE: tl.constexpr, ARITHMETIC: tl.constexpr,
+) -> None:  # fmt: skip
+    height, width, depth = height * UNIT, width * UNIT, depth * UNIT
+    member, top, left = locate_tile(height, width, SIZE)
+    if PART == "whole" or left <= top:
+        rows, columns = top + tl.arange(0, SIZE)[:, None], left + tl.arange(0, SIZE)[None, :]
+        tile, begin = tl.zeros([SIZE, SIZE], C.dtype.element_ty), top if UPPER else 0
+        tile = minus_product(tile, A, a, B, b, member, rows, columns, height, width, begin, depth, ARITHMETIC)
+        store_part(C, c, member, rows, columns, tile * -SCALE, (rows < height) & (columns < width), PART)
+
+
+@triton.jit
+def tiny_entries(batch: tl.tensor, height: tl.tensor, width: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    """One lane an entry: its matrix, row and column, and whether it exists."""
+    entry = tl.arange(0, LANES)
+    member = tl.program_id(0).to(tl.int64) * (LANES // (SIZE * SIZE)) + entry // (SIZE * SIZE)
+    rows, columns = entry // SIZE % SIZE, entry % SIZE
+    return member, rows, columns, (member < batch) & (rows < height) & (columns < width)
+
+
+@triton.jit(do_not_specialize=["C", "c", "A", "a", "B", "b", "batch", "height", "width", "depth"])
+def tiny_product(
+    C: tl.tensor, c: tl.tuple, A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, batch: tl.tensor,
+    height: tl.tensor, width: tl.tensor, depth: tl.tensor, SCALE: tl.constexpr, PART: tl.constexpr, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    """For a C of at most 8 x 8, which would leave `tl.dot`'s smallest tile nearly empty."""
+    member, rows, columns, inside = tiny_entries(batch, height, width, SIZE)
+    left, right = pointers(A, a, member, rows, 0 * rows), pointers(B, b, member, 0 * columns, columns)
+    total = tl.zeros([LANES], C.dtype.element_ty)
+    for _ in range(depth):
+        total += tl.load(left, inside) * tl.load(right, inside)
+        left, right = left + a[2], right + b[1]
+    store_part(C, c, member, rows, columns, total * SCALE, inside, PART)
+
+
+@triton.jit(do_not_specialize=["count", "n"])
+def identity(C: tl.tensor, count: tl.tensor, n: tl.tensor) -> None:
+    """Fill a contiguous batch of `count` entries."""
+    first, entry = tl.program_id(0).to(tl.int64) * (4 * LANES), tl.arange(0, 4 * LANES)
+    along = (first % n).to(tl.int32) + entry  # spares each lane a division in 64 bits
+    row = ((first // n % n).to(tl.int32) + along // n) % n
+    tl.store(C + first + entry, (row == along % n).to(C.dtype.element_ty), first + entry < count)
+
+
+def launch_product(
+    C: torch.Tensor, A: torch.Tensor, B: torch.Tensor, scale: float, part: str, upper: bool, size: int, arithmetic: str
+) -> Launch:
+    """With `upper`, A has zeros below its diagonal, which are mostly skipped."""
+    batch, height, width = C.shape
+    shared = dict(C=C, c=C.stride(), SCALE=scale, PART=part)
+    if max(height, width) > 8:
+        programs, arguments = product_arguments(A, B, size, arithmetic)
+        return dot_product, programs, arguments | shared | dict(UPPER=upper)
+    size = 4 if max(height, width) <= 4 else 8
+    numbers = dict(batch=batch, height=height, width=width, depth=A.shape[-1], SIZE=size, num_warps=4)
+    operands = dict(A=A, a=A.stride(), B=B, b=B.stride())
+    return tiny_product, triton.cdiv(batch * size * size, LANES.value), operands | shared | numbers
+
+
+def launch_identity(C: torch.Tensor) -> Launch:
+    return identity, triton.cdiv(C.numel(), 4 * LANES.value), dict(C=C, count=C.numel(), n=C.shape[-1], num_warps=4)

@@ -1,0 +1,108 @@
+"""`substitute`: solve  T X = B  for a small triangle, one lane a column of B.
+
+The columns of the whole batch are numbered through, so a program is full however few each matrix has:
+
+    lane 0   lane 1   lane 2   lane 3   ...
+    b0[:,0]  b0[:,1]  b1[:,0]  b1[:,1]
+
+A lane works down its column SIZE rows at a time, and reads its earlier rows back from X. Lanes of one matrix load
+the same entry of T, which the cache broadcasts. Rows of B are read before those of X are written, so X may be B.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.strided import pointers
+
+LANES = tl.constexpr(128)
+SIZE = tl.constexpr(4)
+
+
+@triton.jit
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is only in float64."""
+    if a.dtype == tl.float64:
+        return a / b
+    else:
+        return tl.div_rn(a, b)
+
+
+@triton.jit
+def own_column(columns: tl.tensor) -> tl.tuple:
+    """Each lane's matrix and column."""
+    first = tl.program_id(0).to(tl.int64) * LANES
+    lane = (first % columns).to(columns.dtype) + tl.arange(0, LANES)  # spares each lane a division in 64 bits
+    return first // columns + lane // columns, lane % columns
+
+
+@triton.jit
+def row_times(ROW: tl.tensor, across: tl.tensor, mask: tl.tensor, values: tl.tuple) -> tl.tensor:
+    total = tl.load(ROW, mask) * values[0]
+    for c in tl.static_range(1, len(values)):
+        ROW += across
+        total += tl.load(ROW, mask) * values[c]
+    return total
+
+
+@triton.jit
+def sweep(
+    T: tl.tensor, down: tl.tensor, across: tl.tensor, B: tl.tensor, b_step: tl.tensor, X: tl.tensor, x_step: tl.tensor,
+    n: tl.tensor, live: tl.tensor, upper: tl.tensor, unit: tl.tensor,
+) -> None:  # fmt: skip
+    """An upper triangle is a lower one, seen from its last entry with the steps negated."""
+    last, sign = upper * (n - 1), 1 - 2 * upper
+    T, B, X = T + last * (down + across), B + last * b_step, X + last * x_step
+    down, across, b_step, x_step = sign * down, sign * across, sign * b_step, sign * x_step
+    for top in range(0, n, SIZE):
+        rows: tl.tuple = ()
+        values: tl.tuple = ()
+        for r in tl.static_range(SIZE):
+            rows += (live & (top + r < n),)
+            values += (tl.load(B + (top + r) * b_step, rows[r]),)
+        for left in range(0, top, SIZE):
+            earlier: tl.tuple = ()
+            for c in tl.static_range(SIZE):
+                earlier += (tl.load(X + (left + c) * x_step, live),)
+            updated: tl.tuple = ()
+            for r in tl.static_range(SIZE):
+                updated += (values[r] - row_times(T + ((top + r) * down + left * across), across, rows[r], earlier),)
+            values = updated
+        solved: tl.tuple = ()
+        for r in tl.static_range(SIZE):
+            row, value = T + ((top + r) * down + top * across), values[r]
+            if r > 0:
+                value -= row_times(row, across, rows[r], solved)
+            solved += (quotient(value, tl.load(row + r * across, rows[r] & (unit == 0), other=1.0)),)
+        for r in tl.static_range(SIZE):
+            tl.store(X + (top + r) * x_step, solved[r], rows[r])
+        tl.debug_barrier()  # orders these stores before the loads of them
+
+
+@triton.jit(do_not_specialize=["T", "t", "B", "b", "X", "x", "batch", "n", "columns", "upper", "unit", "sweeps"])
+def substitute(
+    T: tl.tensor, t: tl.tuple, B: tl.tensor, b: tl.tuple, X: tl.tensor, x: tl.tuple, batch: tl.tensor, n: tl.tensor,
+    columns: tl.tensor, upper: tl.tensor, unit: tl.tensor, sweeps: tl.tensor, OFFSET: tl.constexpr,
+) -> None:  # fmt: skip
+    """A second sweep solves with Tᵀ. OFFSET is the type of a distance within one matrix."""
+    member, column = own_column(columns)
+    zero = tl.zeros_like(column)
+    T = pointers(T, t, member, zero, zero)
+    B, X = pointers(B, b, member, zero, column), pointers(X, x, member, zero, column)
+    down, across, b_step, x_step = t[1].to(OFFSET), t[2].to(OFFSET), b[1].to(OFFSET), x[1].to(OFFSET)
+    for _ in range(sweeps):
+        sweep(T, down, across, B, b_step, X, x_step, n, member < batch, upper, unit)
+        down, across, B, b_step, upper = across, down, X, x_step, 1 - upper
+
+
+def launch_substitute(
+    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, upper: bool, unit: bool, and_back: bool = False
+) -> Launch:
+    """X := T⁻¹ B, or with `and_back`  X := T⁻ᵀ T⁻¹ B."""
+    batch, n, columns = X.shape
+    matrices = dict(T=T, t=T.stride(), B=B, b=B.stride(), X=X, x=X.stride())
+    numbers = dict(batch=batch, n=n, columns=columns, upper=int(upper), unit=int(unit))
+    near = (n + SIZE.value) * max(sum(T.stride()[1:]), B.stride(1), X.stride(1)) < 2**31
+    variant = dict(sweeps=1 + and_back, OFFSET=tl.int32 if near else tl.int64, num_warps=4)
+    return substitute, triton.cdiv(batch * columns, LANES.value), matrices | numbers | variant
