@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
-from dispatch import tuning
+from dispatch import runners, tuning
 from dispatch.capabilities import Capabilities, one_line
-from dispatch.plans import make_plan
-from dispatch.problem import plain_problem
+from dispatch.problem import Problem, plain_problem
 from dispatch.ragged import within
 from dispatch.routes import ROUTES
 from dispatch.survey import Job, Sample, compile_jobs, distinct_jobs, one_of_each
+from dispatch.system import System
 
 REPORT_VERSION = 1
+
+Known = tuple[list[torch.Tensor | None], list[torch.Tensor]]  # what a runner is given, and what it must return
 
 # The most that one program may have, in KiB. Triton checks this only on a GPU, when it loads the kernel.
 SHARED_MEMORY = {
@@ -61,7 +63,7 @@ def describe_kernel(job: Job, result: dict[str, Any]) -> dict[str, Any]:
         "name": kernel.__name__,
         "dtype": str(job.sample.problem.dtype).removeprefix("torch."),
         "sizes": sizes,
-        "ragged": job.sample.problem.ragged,
+        "ragged": arguments.get("SIZES") is not None,
     }
     description |= dict.fromkeys(("registers", "spilled_bytes", "shared_bytes", "error")) | {"ran": False} | result
     limit = SHARED_MEMORY.get(job.device.arch)
@@ -71,17 +73,34 @@ def describe_kernel(job: Job, result: dict[str, Any]) -> dict[str, Any]:
 
 
 def fault_in(sample: Sample, device: Capabilities) -> str | None:
-    """Factor A[i,j] = min(i,j) + 1, whose factor is all ones and involves no rounding."""
+    """Run a sample on A[i,j] = min(i,j) + 1, whose factor is all ones, and whose solves involve no rounding either."""
     problem = sample.problem
-    orders = torch.arange(1, problem.n + 1, dtype=problem.dtype, device=problem.device)
-    A = torch.minimum(orders[:, None], orders).expand(problem.shape).contiguous()
-    expected, sizes = torch.ones_like(A).tril(), None
-    if problem.ragged:
-        sizes = torch.linspace(0, problem.n, problem.batch, device=problem.device).long()
-        expected = expected.where(within(sizes, problem.n), torch.diag(torch.ones_like(orders)))
     try:
-        factor, info = make_plan(sample.tier, problem, device, sample.config).run(A, None, None, sizes)
-        right = torch.equal(factor, expected) and not info.any()
+        inputs, expected = known_solve(problem) if isinstance(problem, System) else known_factor(problem)
+        run = runners.native_runner(sample.program(device), problem.device, device)
+        results = run(*(None if each is None else each.to(problem.device) for each in inputs), None, None)
+        right = all(torch.equal(result.cpu(), wanted) for result, wanted in zip(results, expected, strict=True))
     except Exception as error:  # reported as the kernel's result
         return one_line(error)
-    return None if right else "a wrong factor of a known matrix"
+    return None if right else "a wrong result for a known matrix"
+
+
+def known_factor(problem: Problem) -> Known:
+    L, sizes = torch.ones(problem.shape, dtype=problem.dtype).tril(), None
+    A = L @ L.mT
+    if problem.ragged:
+        sizes = torch.linspace(0, problem.n, problem.batch).long()
+        L = L.where(within(sizes, problem.n), torch.eye(problem.n, dtype=problem.dtype))
+    return [A, None, None, sizes], [L, torch.zeros(problem.batch, dtype=torch.int32)]
+
+
+def known_solve(system: System) -> Known:
+    L = torch.ones(system.matrix.shape, dtype=system.dtype).tril()
+    X = torch.ones(len(L), system.n, system.columns, dtype=system.dtype)
+    known: dict[str, Known] = {
+        "solve": ([L @ L.mT, L @ L.mT @ X], [X, torch.zeros(len(L), dtype=torch.int32)]),
+        "solve_triangular": ([L, L @ X], [X]),
+        "cholesky_inverse": ([L], [torch.cholesky_inverse(L)]),
+        "cholesky_solve_backward": ([L, L @ L.mT @ X, X], [X, (-2 * X @ X.mT @ L).tril()]),
+    }
+    return known[system.op]

@@ -36,7 +36,7 @@ def plan_for(op: str, matrix: tuple[Any, ...], B: tuple[Any, ...] | None, *rest:
     """Takes a `System`'s fields, so that a warm call builds no object and repeats no check."""
     system = System(op, View(*matrix), None if B is None else View(*B), *rest)
     shape_of(system)
-    return select(system, capabilities.of_device(system.matrix.device), make_plan)
+    return select(system, capabilities.of_device(system.device), make_plan)
 
 
 def shape_of(system: System) -> torch.Size:
@@ -137,7 +137,7 @@ def batch_of(system: System) -> torch.Size:
 
 def program_for(tier: str, system: System, device: Capabilities, config: SolveConfig) -> Program:
     kind, batch = ROUTES[tier].solver, batch_of(system)
-    square = plain_problem(batch.numel(), system.n, system.dtype, system.matrix.device)
+    square = plain_problem(batch.numel(), system.n, system.dtype, system.device)
     tiles = tuning.config_for("triton", square, device)
     assert kind is not None and isinstance(tiles, TritonConfig)
     solver = kind(device, config, tiles)

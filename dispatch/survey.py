@@ -11,22 +11,31 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dispatch import tuning
+from dispatch import plans, solve_plans, tuning
 from dispatch.blocked import Launch
 from dispatch.capabilities import Capabilities, one_line
-from dispatch.plans import program_for
 from dispatch.problem import Problem, plain_problem
 from dispatch.routes import ROUTES
-from dispatch.tuning import Config, GluonConfig, TritonConfig
+from dispatch.runners import Program
+from dispatch.solvers import LARGEST_FUSED
+from dispatch.system import System, plain_system
+from dispatch.tuning import Config, GluonConfig, SolveConfig, TritonConfig
+
+DTYPES = (torch.float32, torch.float64)
 
 
 class Sample(NamedTuple):
     tier: str
-    problem: Problem
-    config: Config
+    problem: Problem | System
+    config: Any  # the kind that the problem takes
+
+    def program(self, device: Capabilities) -> Program:
+        if isinstance(self.problem, System):
+            return solve_plans.program_for(self.tier, self.problem, device, self.config)
+        return plans.program_for(self.tier, self.problem, device, self.config)
 
     def launches(self, device: Capabilities) -> list[Launch]:
-        return program_for(self.tier, self.problem, device, self.config).launches
+        return self.program(device).launches
 
 
 class Job(NamedTuple):
@@ -41,9 +50,13 @@ class Job(NamedTuple):
 
 
 def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
+    return itertools.chain(factorizations(where, device), solves(where))
+
+
+def factorizations(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     """Small problems, with numbers that force each kernel and tile size, in each dtype and with `sizes`."""
     narrow = GluonConfig(panel_width=256, panel_area=0)
-    for dtype, ragged in itertools.product((torch.float32, torch.float64), (False, True)):
+    for dtype, ragged in itertools.product(DTYPES, (False, True)):
         small = (2, 20, 128) if ragged else (7, 12, 32, 64, 128)
         samples: list[tuple[str, int, Config]] = [("gluon", n, GluonConfig()) for n in small]
         for numbers in ({"hopper_depth": 1000}, {}, {"tall_depth": 1}, {"block_area": 0}):
@@ -55,17 +68,46 @@ def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
             yield Sample(tier, plain_problem(5, n, dtype, where)._replace(ragged=ragged), config)
 
 
+def solves(where: torch.device) -> Iterator[Sample]:
+    """The same for the kernels of the solves. The Gluon tier's samples launch no portable kernel."""
+    halved = SolveConfig(panel_rows=128, panel_entries=0, large_entries=0, large_depth=0)
+    lower, default = (False, True, False), SolveConfig()
+    samples = [
+        ("gluon", "solve", 40, 1, (), default),
+        ("gluon", "solve_triangular", 96, 1, lower, default),
+        ("gluon", "solve_triangular", 256, 128, lower, halved),
+        ("gluon", "solve_triangular", 256, 128, lower, replace(halved, product_depth=1000)),
+        ("triton", "solve", 40, 1, (), default),
+        ("triton", "cholesky_inverse", 3, None, (False,), default),
+        ("triton", "cholesky_inverse", 32, None, (False,), default),
+        ("triton", "cholesky_solve_backward", 160, 1, (False,), default),
+    ]
+    for dtype, (tier, op, n, columns, options, config) in itertools.product(DTYPES, samples):
+        yield Sample(tier, plain_system(op, 5, n, columns, dtype, where, *options), config)
+
+
 def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     """What unpinned calls on contiguous input launch: each size class, aligned and not, lower and upper."""
     sizes = [*range(1, 66), *(size + extra for size in (96, 128, 512, 1024, 2048, 16384) for extra in (0, 1, 2, 4))]
-    for dtype in (torch.float32, torch.float64):
-        for n, batch, upper in (
-            (n, batch, upper) for n in sizes for batch in (1, 8, 64, 512) for upper in (False, True)
-        ):
-            problem = plain_problem(batch, n, dtype, where, upper)
+    for dtype, n in itertools.product(DTYPES, sizes):
+        problems: list[Problem | System] = [
+            plain_problem(batch, n, dtype, where, upper) for batch in (1, 8, 64, 512) for upper in (False, True)
+        ]
+        for problem in problems + list(everyday_systems(n, dtype, where)):
             tier = next(tier for tier, route in ROUTES.items() if route.first_unmet(problem, device) is None)
             if tier != "torch":
-                yield Sample(tier, problem, tuning.config_for(tier, problem, device))
+                config = tuning.config_for(tier, problem, device) if isinstance(problem, Problem) else SolveConfig()
+                yield Sample(tier, problem, config)
+
+
+def everyday_systems(n: int, dtype: torch.dtype, where: torch.device) -> Iterator[System]:
+    """What follows a lower factor."""
+    operations = {"solve_triangular": (False, True, False), "cholesky_solve": (False, True)}
+    for op, options in (operations | ({"solve": ()} if n <= LARGEST_FUSED else {})).items():
+        yield from (plain_system(op, 8, n, columns, dtype, where, *options) for columns in (1, 4, max(n, 36)))
+    yield plain_system("cholesky_inverse", 8, n, None, dtype, where, False)
+    if n <= LARGEST_FUSED:
+        yield plain_system("logdet", 8, n, None, dtype, where)
 
 
 def distinct_jobs(samples: Iterable[Sample], device: Capabilities) -> list[Job]:

@@ -52,6 +52,10 @@ class System(NamedTuple):
         return self.matrix.dtype
 
     @property
+    def device(self) -> torch.device:
+        return self.matrix.device
+
+    @property
     def n(self) -> int:
         return self.matrix.shape[-1]
 

@@ -139,7 +139,8 @@ def launch_tile_solve(
     batch, n, columns = X.shape
     chains, links = batch * triton.cdiv(columns, TILE.value), triton.cdiv(n, TILE.value)
     counters = flags.take(chains * COUNTER_STRIDE.value) if links > 1 else None
-    matrices = dict(T=T, t=strides_of(T, vectors=True), B=B, b=B.mT.stride(), X=X, x=strides_of(X.mT, vectors=True))
+    vectors = links > 1 and all(strides_of(each, vectors=True).vector.value > 1 for each in (T, X.mT))  # fewer variants
+    matrices = dict(T=T, t=strides_of(T, vectors), B=B, b=B.mT.stride(), X=X, x=strides_of(X.mT, vectors))
     numbers = dict(chains=chains, cohort=min(cohort, chains), n=n, columns=columns, unit=int(unit))
     variant = dict(FLAGS=counters, staircase=int(staircase), UPPER=upper, num_warps=1) | chaining(chained)
     return tile_solve, chains * links, matrices | numbers | variant

@@ -9,12 +9,16 @@ from dispatch import tuning
 from dispatch.capabilities import Capabilities
 from dispatch.compiler import variant_of
 from dispatch.problem import plain_problem
-from dispatch.survey import Sample, distinct_jobs, everyday
+from dispatch.survey import Sample, distinct_jobs
+from dispatch.system import plain_system
+from dispatch.tuning import SolveConfig
 from tests.support import python
 
 EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
 HOPPER = {"hopper_panel", "hopper_update"}
 PORTABLE = {"factor_block", "solve_below", "dot_update"}
+SOLVES = {"solve_q4", "clear_flags", "vector_solve", "tile_solve", "tile_product"}
+PORTABLE_SOLVES = {"eliminate", "tiny_solve", "substitute", "identity", "tiny_product", "dot_product", "solve_gradient"}
 
 
 def names(tier, dtype, ragged=False):
@@ -29,10 +33,12 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     expected = set() if arch in ("sm_75", "gfx942") else EITHER_DTYPE
     single = expected and expected | {"two_q4_64"} | (HOPPER if arch == "sm_90" else set())
     assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
-    assert (names(gluon, "float32"), names(gluon, "float64")) == (single, expected)
+    assert names(gluon, "float32") == (single and single | SOLVES | ({"hopper_product"} if arch == "sm_90" else set()))
+    assert names(gluon, "float64") == (expected and expected | SOLVES - {"clear_flags"})  # which has no dtype
     assert names(gluon, "float32", ragged=True) == single - {"eight_q4", "two_q4_64"}  # these share four_q4's body
     assert names(gluon, "float64", ragged=True) == expected - {"eight_q4"}
-    assert names(triton, "float32") == names(triton, "float64") == names(triton, "float32", ragged=True) == PORTABLE
+    assert names(triton, "float32") == names(triton, "float64") == PORTABLE | PORTABLE_SOLVES
+    assert names(triton, "float32", ragged=True) == PORTABLE
     for kernel in gluon["kernels"] + triton["kernels"]:
         assert (kernel["error"], kernel["ran"]) == (None, False)
         assert kernel["registers"] > 0
@@ -43,8 +49,19 @@ def test_other_layouts_compile():
     code = """
 import torch
 from dispatch import capabilities, survey
-device, samples = capabilities.of_arch("sm_90"), []
-for sample in survey.one_of_each(torch.device("meta"), device):
+from dispatch.system import plain_system
+device, samples, meta = capabilities.of_arch("sm_90"), [], torch.device("meta")
+for sample in survey.solves(meta):
+    op, n, columns, dtype = sample.problem.op, sample.problem.n, sample.problem.columns, sample.problem.dtype
+    if sample.tier == "gluon" and op == "solve":
+        samples.append(sample._replace(problem=plain_system("cholesky_solve", 2, 19, 3, dtype, meta, True, True)))
+    elif sample.tier == "gluon":
+        for left in (False, True):
+            system = plain_system(op, 2, n - left, columns, dtype, meta, True, left, False)
+            shape = system.B.shape if left else torch.Size((2, columns, n))
+            B = system.B if left else system.B._replace(shape=shape, strides=(n * columns, n, 1))
+            samples.append(sample._replace(problem=system._replace(B=B)))
+for sample in survey.factorizations(meta, device):
     n = max(2, sample.problem.n - 5)
     source = ((2 * n * n, 2 * n, 2), 4)
     if sample.tier == "gluon" and not sample.problem.ragged:
@@ -75,6 +92,14 @@ def test_a_growing_order_compiles_at_most_twenty_kernels(batch, upper, dtype):
     assert len(variants_of(samples_for(((batch, n) for n in range(1, 1101)), dtype=dtype, upper=upper))) <= 20
 
 
+@pytest.mark.parametrize("op, options", [("solve", ()), ("cholesky_solve", (False, True))])
+@pytest.mark.parametrize("columns", [1, 512])
+def test_a_growing_solve_compiles_few_kernels(op, options, columns):
+    orders = range(17, 65 if op == "solve" else 600)
+    systems = (plain_system(op, 1, n, columns, torch.float64, META, *options) for n in orders)
+    assert len(variants_of(Sample("gluon", system, SolveConfig()) for system in systems)) <= 12
+
+
 def test_the_portable_tier_does_too():
     code = """
 from tests.test_compilation import samples_for, torch, variants_of
@@ -85,9 +110,17 @@ print(max(len(variants_of(samples_for(shapes, "triton", dtype))) for dtype in (t
 
 
 def test_warming_covers_contiguous_input():
-    warmed = variants_of(sample for sample in everyday(META, H100) if sample.tier == "gluon")
-    shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
-    assert variants_of(samples_for(shapes)) | variants_of(samples_for(shapes, dtype=torch.float64)) <= warmed
+    code = """
+from dispatch.survey import everyday
+from tests.test_compilation import *
+warmed = variants_of(everyday(META, H100))
+shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
+systems = [plain_system("cholesky_solve", *shape, 1, torch.float32, META, False, True) for shape in shapes]
+used = variants_of(samples_for(shapes)) | variants_of(samples_for(shapes, dtype=torch.float64))
+print(used | variants_of(Sample("gluon", system, SolveConfig()) for system in systems) <= warmed)
+"""
+    result = python("-c", code)
+    assert result.stdout == "True\n", result.stderr
 
 
 def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():

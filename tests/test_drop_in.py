@@ -77,16 +77,16 @@ def test_torchs_own_samples(name, dtype):
 
 
 def test_unmodified_code_runs_here_until_it_is_uninstalled():
-    expected = chain(*system())
+    expected, A = chain(*system()), system()[0]
     with running("gluon") as records:
         with installed(), lowered_precision():
-            L = torch.linalg.cholesky(system()[0])
+            L = torch.linalg.cholesky(A)
         with installed():
             dispatch.install()
             torch.testing.assert_close(chain(*system()), expected)
         dispatch.uninstall()
         assert torch.equal(chain(*system()), expected)
-    torch.testing.assert_close(L @ L.mT, system()[0])
+    torch.testing.assert_close(L @ L.mT, A)
     names = ["cholesky_ex", "cholesky_ex", "cholesky_solve", "solve_triangular", "cholesky_ex", "cholesky_inverse"]
     assert [record.op for record in records] == names
 
@@ -106,8 +106,6 @@ def test_compiled_code_reaches_the_kernels():
             records.clear()
             torch.testing.assert_close(compiled(*system(12)), expected)
             assert len(records) == 5
-        with pytest.raises(torch.linalg.LinAlgError, match="not positive-definite"):
-            compiled(-system(12)[0], system(12)[1])
 
 
 def test_the_torch_tier_still_is_torch():

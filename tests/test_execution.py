@@ -5,7 +5,18 @@ import torch
 
 import dispatch
 from dispatch import capabilities
-from tests.support import DEVICE, KERNEL_ROUTES, assert_factor, each, needs_gpu, python, running, spd
+from tests.support import (
+    DEVICE,
+    FUSED_ROUTES,
+    KERNEL_ROUTES,
+    TRIANGULAR_ROUTES,
+    assert_factor,
+    each,
+    needs_gpu,
+    python,
+    running,
+    spd,
+)
 
 pytestmark = needs_gpu
 
@@ -42,6 +53,28 @@ def test_work_goes_to_the_current_stream_without_synchronising(route):
             torch.cuda.set_sync_debug_mode("default")
     stream.synchronize()
     assert_factor(A, *result)
+
+
+@each([route for route in TRIANGULAR_ROUTES + FUSED_ROUTES if route.tier != "torch"])
+def test_solves_do_not_synchronise_and_replay_with_new_data(route):
+    def solves(A, L, B):
+        triangular = dispatch.solve_triangular(L, B, upper=False)
+        return triangular, dispatch.cholesky_solve(B, L), dispatch.cholesky_inverse(L), *dispatch.solve_ex(A, B)
+
+    inputs, graph = route.system(), torch.cuda.CUDAGraph()
+    with route.running():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            solves(*inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        with torch.cuda.graph(graph):
+            results = solves(*inputs)
+        for seed in (1, 2):
+            for old, new in zip(inputs, route.system(seed=seed), strict=True):
+                old.copy_(new)
+            graph.replay()
+            assert all(map(torch.equal, results, solves(*inputs)))
 
 
 @pytest.mark.parametrize("tier", ["gluon", "triton"])

@@ -81,11 +81,11 @@ def test_each_call_launches_with_its_own_addresses(driver, triton, triton_scratc
 
 
 def test_a_view_is_launched_with_its_own_address(driver):
-    from triton_kernels.cholesky.substitution import launch_substitute
+    from gluon_kernels.vector_solve import launch_vector_solve
 
     T, B = torch.empty(1, 9, 9, device="meta")[:, 1:, 1:], torch.empty(1, 8, 5, device="meta")
     scratch = torch.empty(1, 8, 5, device="meta")
-    launch = launch_substitute(T[:, 4:, 4:], B[:, 4:], scratch[:, 4:], upper=False, unit=False)
+    launch = launch_vector_solve(T[:, 4:, 4:], B[:, 4:], scratch[:, 4:], False, False, flags=None, chained=False)
     real = torch.empty(1, 9, 9)[:, 1:, 1:], torch.empty(1, 8, 5)
     runners.native_runner(Program([launch], [T, B], slice(1, 2)), PROBLEM.device, H100)(*real)
     expected = real[0][:, 4:, 4:].data_ptr(), real[1][:, 4:].data_ptr(), driver.tensors[-1].data_ptr() + 4 * 5 * 4

@@ -14,10 +14,11 @@ BACKENDS = pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
+def fresh_compiler():
     """A graph cached on disk would still hold the derivatives of an older checkout."""
-    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
     torch.compiler.reset()
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
 
 
 def system(n=5, batch=2):

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import dispatch
-from dispatch import execution, plans, runners
+from dispatch import execution, plans, runners, solve_plans
 from dispatch.capabilities import Capabilities
 from dispatch.launches import dot_arithmetic
 from dispatch.problem import Problem, plain_problem
+from dispatch.system import plain_system
 from tests.support import python
 
 F32, F64, C64 = torch.float32, torch.float64, torch.complex64
@@ -174,3 +175,26 @@ print([tier for tier, _ in dispatch.capabilities.of_arch("sm_90").import_errors]
 """
     result = python("-c", code)
     assert result.stdout == f"{tiers} tensor([[2.]])\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    "device, shape, pinned, tier",
+    [
+        (AMD, (1, 4096, 4096), None, "torch"),
+        (AMD, (256, 128, 1), None, "torch"),
+        (AMD, (256, 128, 1), "triton", "triton"),
+        (AMD, (256, 128, 128), None, "triton"),
+        (AMD, (1, 32, 1), None, "triton"),
+        (nvidia(90), (1, 4096, 1), None, "gluon"),
+    ],
+)
+def test_the_portable_tier_leaves_the_solves_that_it_would_lose_to_torch(device, shape, pinned, tier):
+    def record_of(op, *options):
+        system = plain_system(op, *shape, F32, torch.device("meta"), *options)._replace(tier=pinned)
+        return plans.select(system, device, solve_plans.make_plan).record
+
+    record, whole = record_of("cholesky_solve", False, True), record_of("solve")
+    assert record.tier == tier
+    assert ("slower than torch" in str(record)) == (tier == "torch")
+    assert whole.tier != "torch"
+    assert (("linalg.solve_triangular", "torch") in whole.kernels) == (tier == "torch")

@@ -9,8 +9,8 @@ import dispatch
 from dispatch import command_line, probe
 from dispatch.capabilities import Capabilities
 from dispatch.survey import distinct_jobs, one_of_each
-from tests.support import GPU, SM, python
-from tools import bench, demo, measure
+from tests.support import DEVICE, GPU, SM, python
+from tools import bench, demo, measure, steps
 
 BEST_TIER = "torch" if not GPU else "gluon" if SM >= 80 else "triton"
 
@@ -59,6 +59,7 @@ def test_probe_refuses_a_malformed_table(own_tables, fresh_caches, capsys):
     "main, arguments, text",
     [
         (command_line.main, ["--arch", "h100"], "like sm_90"),
+        (bench.main, ["--suite", "steps", "--layout", "upper"], "are for the factorization"),
         (bench.main, ["--shape", "64"], "like 64x256"),
         (bench.main, ["--shape", "0x8"], "like 64x256"),
         (bench.main, ["--shape", "2x8", "--plot", "no/such/folder.png"], "folder that exists"),
@@ -106,6 +107,29 @@ def test_the_copy_suite_has_16_mib_of_each_tiny_order(dtype):
     shapes = measure.copy_bound(dtype)
     assert [n for _, n in shapes] == list(range(2, 17))
     assert all(16 << 20 <= batch * n * n * dtype.itemsize < 17 << 20 for batch, n in shapes)
+
+
+SMALL_STEPS = [
+    steps.Step(function, 2, 12, 3)
+    for function in {step.function: 0 for step in steps.whole_steps(torch.float32) + steps.single_solves(torch.float32)}
+]
+
+
+def test_benchmark_of_steps(capsys):
+    report = bench.benchmark(SMALL_STEPS, "float32", None, "plain")
+    assert [(row["tier"], row["faults"]) for row in report["rows"]] == [(BEST_TIER, [])] * 6
+    bench.show(report)
+    assert "likelihood" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("step", SMALL_STEPS, ids=lambda step: step.function.__name__)
+def test_an_inaccurate_step_is_a_fault(step):
+    def wrong(library, *inputs):
+        return step.function(library, *inputs) * (1.01 if library is dispatch else 1)
+
+    wrong.__name__ = step.function.__name__
+    (fault,) = steps.measure_step(step._replace(function=wrong), torch.float32, DEVICE, None)["faults"]
+    assert "the error is" in fault
 
 
 def test_demonstration(capsys):

@@ -1,4 +1,4 @@
-"""Time the factorization, the solves or whole steps beside torch's, and check each result. Exits 1 if a row breaks a promise."""
+"""Time the factorization, the solves or whole steps beside torch's. Exits 1 if a result breaks a promise."""
 
 import argparse
 import importlib.util

@@ -58,18 +58,26 @@ class Step(NamedTuple):
     columns: int = 0
 
     @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
     def takes_factor(self) -> bool:
-        return self.function in (solve_triangular, cholesky_solve, cholesky_inverse)
+        return self.name in ("solve_triangular", "cholesky_solve", "cholesky_inverse")
+
+    @property
+    def is_long(self) -> bool:
+        return self.name in ("likelihood", "gptq")
 
     def error(self, given: Tensor, B: Tensor, result: Tensor) -> float:
         """In eps: the residual R of a solve, and for a longer step its distance from the same step in float64."""
-        if self.function in (likelihood, gptq):
+        if self.is_long:
             exact = self.function(TORCH, given.double(), B.double())
             distance = torch.linalg.matrix_norm(result - exact) / torch.linalg.matrix_norm(exact)
             return distance.max().item() / torch.finfo(given.dtype).eps
-        if self.function in (solve, solve_triangular):
+        if self.name in ("solve", "solve_triangular"):
             return residual(given, result, B)
-        wanted = B if self.function is cholesky_solve else torch.eye(self.n, device=B.device)
+        wanted = B if self.name == "cholesky_solve" else torch.eye(self.n, device=B.device)
         return residual(given.double() @ given.double().mT, result, wanted)
 
 
@@ -103,7 +111,7 @@ def measure_step(step: Step, dtype: torch.dtype, device: torch.device, tier: str
         inputs = [torch.linalg.cholesky_ex(A).L.contiguous() for A in inputs]
     B = torch.randn(batch, n, columns, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
 
-    row: dict[str, Any] = {"step": function.__name__, "batch": batch, "n": n, "columns": columns}
+    row: dict[str, Any] = {"step": step.name, "batch": batch, "n": n, "columns": columns}
     with dispatch.use_tier(tier):
         expected = dispatch.explain(inputs[0]).tier
         with dispatch.recording() as records:
@@ -116,7 +124,7 @@ def measure_step(step: Step, dtype: torch.dtype, device: torch.device, tier: str
     row["kernels"] = list(dict.fromkeys(kernel.name for record in records for kernel in record.kernels))
 
     bound = promised_residual(row["torch_error"])
-    if function in (likelihood, gptq):  # may exceed torch's as far as the factor's own error may
+    if step.is_long:  # may exceed torch's as far as the factor's own error may
         torch_factor_error = error(inputs[0], torch.linalg.cholesky_ex(inputs[0]).L)
         bound = row["torch_error"] * promised_error(inputs[0], torch_factor_error) / torch_factor_error
     kept = {
