@@ -26,7 +26,7 @@ def optimise(points: int, rounds: int, steps: int) -> torch.Tensor:
             acquisition, function.bounds, q=4, num_restarts=10, raw_samples=512, gen_candidates=gen_candidates_torch,
             options={"stopping_criterion_options": {"maxiter": steps, "rel_tol": -1.0}},
         )  # fmt: skip
-        x = torch.cat([x, candidates])
+        x = torch.cat([x, candidates.detach()])
     return x[points:]
 
 

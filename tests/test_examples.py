@@ -11,7 +11,7 @@ from tests.support import GPU, SM, python
     "name, arguments, tolerance",
     [
         ("gp_regression", "--outputs 2 --points 40 --steps 3", 1e-4),
-        ("bayesian_optimization", "--points 12 --rounds 1 --steps 3", 1e-8),
+        ("bayesian_optimization", "--points 12 --rounds 2 --steps 3", 1e-8),
         ("kalman_filter", "--targets 50 --steps 5", 1e-5),
         ("gptq", "--features 100", 1e-5),
     ],
