@@ -93,12 +93,16 @@ def pieces(A: torch.Tensor, out: torch.Tensor) -> list[tuple[slice, ...]]:
     return [(*[slice(None)] * axis, slice(start, start + step)) for start in range(0, A.size(axis), step)]
 
 
-def overlap(A: torch.Tensor, out: torch.Tensor) -> bool:
-    """Whether two tensors of one shape and dtype may share memory without being the same view of it."""
+def overlap(A: torch.Tensor, out: torch.Tensor, may_coincide: bool = True) -> bool:
+    """Whether two tensors of one dtype may share memory, other than as the same view of it if they `may_coincide`.
+
+    By their addresses, because DLPack and NumPy make other storages of the same memory.
+    """
     distance = out.data_ptr() - A.data_ptr()
-    if distance == 0 and A.stride() == out.stride():
+    if distance == 0 and may_coincide and A.stride() == out.stride() and A.shape == out.shape:
         return False
-    return abs(distance) < extent(A.shape, (A if distance >= 0 else out).stride()) * A.element_size()
+    earlier = A if distance >= 0 else out
+    return abs(distance) < extent(earlier.shape, earlier.stride()) * A.element_size()
 
 
 @functools.lru_cache(maxsize=1024)

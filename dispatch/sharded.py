@@ -8,6 +8,7 @@ import torch
 from dispatch.tensors import ORDINARY
 
 Operands = dict[str, Any]  # DTensors, by the names that the caller knows
+SECOND_DERIVATIVES = torch.torch_version.TorchVersion(torch.__version__) >= "2.13"
 
 
 def is_sharded(tensor: object) -> bool:
@@ -79,7 +80,17 @@ def local_shards(op: str, operands: Operands) -> list[torch.Tensor]:
             raise mismatch(op, operands)
         tensor = tensor if list(tensor.placements) == wanted else tensor.redistribute(placements=wanted)
         shards.append(tensor.to_local(grad_placements=placements_for(batch_of(name, tensor), whole, splits, Partial())))
+        if shards[-1].requires_grad and not SECOND_DERIVATIVES and not torch.compiler.is_compiling():
+            shards[-1].register_hook(refuse_second_derivative)
     return shards
+
+
+def refuse_second_derivative(gradient: torch.Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "second derivatives through a DTensor's shards are wrong before torch 2.13. "
+            "Upgrade torch, leave out create_graph, or call this library on to_local() tensors."
+        )
 
 
 def shardwise(op: str, function: Callable[..., Any], operands: Operands) -> Any:

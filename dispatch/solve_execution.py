@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from dispatch import records
-from dispatch.execution import deliver, increment_version, overlap, shares_storage
+from dispatch.execution import deliver, increment_version, overlap
 from dispatch.problem import member_stride, placement_of
 from dispatch.runners import Results
 from dispatch.solve_plans import plan_for
@@ -26,13 +26,8 @@ def run_into(
     op: str, matrix: torch.Tensor, B: torch.Tensor | None, out: torch.Tensor, options: Options, tier: str | None
 ) -> torch.Tensor:
     """Kernels can replace B, and the inverse its factor. Any other overlap goes through a temporary result."""
-    replaced = matrix if B is None else B
-    if (
-        out.numel() == 0
-        or member_stride(out.shape, out.stride()) is None
-        or (B is not None and shares_storage(out, matrix))
-        or (shares_storage(out, replaced) and (out.shape != replaced.shape or overlap(replaced, out)))
-    ):
+    overlaps = overlap(matrix, out) if B is None else overlap(B, out) or overlap(matrix, out, may_coincide=False)
+    if overlaps or out.numel() == 0 or member_stride(out.shape, out.stride()) is None:
         return deliver(run_new(op, matrix, B, options, tier), out)
     record, run = plan_for(op, view_of(matrix), None if B is None else view_of(B), placement_of(out), options, tier)
     run(matrix, out) if B is None else run(matrix, B, out)

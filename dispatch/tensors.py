@@ -25,7 +25,12 @@ def is_tracked(tensor: torch.Tensor) -> bool:
     """Whether backward mode, forward mode or a `torch.func` transform would notice a kernel's raw writes."""
     if transforms_active() or (tensor.requires_grad and torch.is_grad_enabled()):
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad._current_level >= 0 and has_tangent(tensor)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Slower than `is_tracked`, but right in a captured graph too, which enters the one dual level unannounced."""
+    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
 def are_final(*tensors: torch.Tensor) -> bool:

@@ -54,6 +54,11 @@ def factor_whole(A: torch.Tensor, upper: bool) -> Results:
     return factor, torch.where(fails.any(-1), fails.int().argmax(-1) + 1, 0).int()
 
 
+def adjoint(matrices: torch.Tensor) -> torch.Tensor:
+    """`mH` is lazy, and below a dispatch mode nothing would carry it out."""
+    return matrices.mT.conj_physical()
+
+
 def solve_triangular(T: torch.Tensor, B: torch.Tensor, upper: bool, left: bool, unit: bool) -> torch.Tensor:
     return torchs_own(torch.linalg.solve_triangular, T, B, upper=upper, left=left, unitriangular=unit)
 
@@ -61,7 +66,7 @@ def solve_triangular(T: torch.Tensor, B: torch.Tensor, upper: bool, left: bool, 
 def cholesky_solve(L: torch.Tensor, B: torch.Tensor, upper: bool, left: bool) -> torch.Tensor:
     """`torch.cholesky_solve` would synchronise."""
     for conjugate in (upper == left, upper != left):
-        B = solve_triangular(L.mH if conjugate else L, B, upper != conjugate, left, False)
+        B = solve_triangular(adjoint(L) if conjugate else L, B, upper != conjugate, left, False)
     return B
 
 
@@ -78,4 +83,4 @@ def product(A: torch.Tensor, B: torch.Tensor, scale: float, part: str, upper: bo
     dtype = torch.promote_types(A.dtype, torch.float64) if lowered else A.dtype
     with torch._C._DisableAutocast():
         whole = (A.to(dtype) @ B.to(dtype)).to(A.dtype) * scale
-    return whole if part == "whole" else whole.tril() if part == "lower" else whole.tril() + whole.tril(-1).mH
+    return whole if part == "whole" else whole.tril() if part == "lower" else whole.tril() + adjoint(whole.tril(-1))

@@ -48,9 +48,9 @@ class Operands(NamedTuple):
 
 
 @gluon.constexpr_function
-def coalesced(height: int, width: int, lines_are_columns: bool, vector: int) -> gl.BlockedLayout:
-    """The layout in which neighbouring lanes touch neighbouring addresses, with a warp for every 32 rows."""
-    along, warps = min(32, (height if lines_are_columns else width) // vector), height // 32
+def coalesced(height: int, width: int, lines_are_columns: bool, vector: int, warps: int = 0) -> gl.BlockedLayout:
+    """The layout in which neighbouring lanes touch neighbouring addresses. By default a warp has 32 rows."""
+    along, warps = min(32, (height if lines_are_columns else width) // vector), warps or height // 32
     if lines_are_columns:
         return gl.BlockedLayout([vector, 1], [along, 32 // along], [1, warps], [0, 1])
     return gl.BlockedLayout([1, vector], [32 // along, along], [warps, 1], [1, 0])

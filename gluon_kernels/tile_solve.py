@@ -23,9 +23,9 @@ from gluon_kernels.pivots import solve_rows
 from gluon_kernels.products import TILE, mma_layout, operand_layout, plus_unscaled
 from gluon_kernels.registers import BY_ROW, UNSWIZZLED, column_of, side_by_side
 from gluon_kernels.schedule import COUNTER_STRIDE, publish, wait_for
-from gluon_kernels.strided import Strides, entries, indices, offsets, strides_of
+from gluon_kernels.strided import Strides, coalesced, entries, indices, offsets, strides_of
 from gluon_kernels.tall import relayout
-from gluon_kernels.tiles import in_lines, locate, request
+from gluon_kernels.tiles import locate, request
 from gluon_kernels.vectors import diagonal_reciprocals
 
 
@@ -34,12 +34,12 @@ def stage_diagonal(
     T: gl.tensor, t: Strides, member: gl.tensor, top: gl.tensor, n: gl.tensor, unit: gl.tensor, UPPER: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """T[i,i] as `solve_rows` takes it. With its rows and columns reversed, an upper triangle is a lower one."""
-    rows, columns = indices(TILE, TILE, in_lines(TILE, TILE, t.lines_are_columns, 1, 1))
+    rows, columns = indices(TILE, TILE, coalesced(TILE, TILE, t.lines_are_columns, 1))
     strict = columns < rows
     rows, columns = [top + (TILE - 1 - index if UPPER else index) for index in (rows, columns)]
     tile = gl.load(T + offsets(t, member, rows, columns), strict & (rows < n) & (columns < n), other=0.0)
 
-    layout: gl.constexpr = in_lines(TILE, TILE, True, 1, 1)
+    layout: gl.constexpr = coalesced(TILE, TILE, True, 1)
     down, across = indices(TILE, TILE, layout)
     reciprocals = diagonal_reciprocals(T, t, member, top + (TILE - 1 - down if UPPER else down), n, unit)
     tile = gl.where(across == TILE - 1, reciprocals, gl.convert_layout(tile, layout))

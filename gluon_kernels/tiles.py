@@ -4,16 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.compat import async_load
-from gluon_kernels.strided import Strides, indices, offsets, whole_vectors
-
-
-@gluon.constexpr_function
-def in_lines(height: int, width: int, lines_are_columns: bool, vector: int, warps: int) -> gl.BlockedLayout:
-    """Coalesced, for any number of warps."""
-    along = min(32, (height if lines_are_columns else width) // vector)
-    if lines_are_columns:
-        return gl.BlockedLayout([vector, 1], [along, 32 // along], [1, warps], [0, 1])
-    return gl.BlockedLayout([1, vector], [32 // along, along], [warps, 1], [1, 0])
+from gluon_kernels.strided import Strides, coalesced, indices, offsets, whole_vectors
 
 
 @gluon.jit
@@ -37,7 +28,7 @@ def locate(
     width: gl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Coalesced."""
-    layout: gl.constexpr = in_lines(HEIGHT, WIDTH, strides.lines_are_columns, strides.vector, gl.num_warps())
+    layout: gl.constexpr = coalesced(HEIGHT, WIDTH, strides.lines_are_columns, strides.vector, gl.num_warps())
     return locate_in(layout, BASE, strides, member, top, left, height, width, HEIGHT, WIDTH)
 
 

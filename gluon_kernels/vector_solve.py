@@ -88,6 +88,7 @@ def earlier_links(
             async_copy.wait_group(STAGES - 1)
             barrier()  # every lane's share of step k has arrived
             t_ik = ring.index(k % STAGES).load(BY_ROW)
+            barrier()  # no lane still reads the stage that is refilled next
             x_k = receive(mailbox(FLAGS, chain, k, n, dtype), dtype)
             total += row_sums(t_ik * gl.convert_layout(x_k, IN_EVERY_LANE)[None, :])
     return total

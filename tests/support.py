@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dispatch
-from dispatch import capabilities, plans, runners, solve_plans, tuning
+from dispatch import capabilities, drop_in, plans, runners, solve_plans, tuning
 from dispatch.capabilities import Capabilities
 from dispatch.tuning import GluonConfig, SolveConfig, TritonConfig
 from tools import matrices
@@ -70,6 +70,19 @@ def running(tier, config=None):
             yield records
         assert records
         assert {record.tier for record in records} == {tier}
+
+
+@contextmanager
+def installed():
+    """With no GPU, the same replacements go behind torch's CPU operators."""
+    if GPU:
+        dispatch.install()
+    else:
+        drop_in._library = drop_in.replace_operators("CPU")
+    try:
+        yield
+    finally:
+        dispatch.uninstall()
 
 
 @contextmanager

@@ -111,6 +111,8 @@ print(max(len(variants_of(samples_for(shapes, "triton", dtype))) for dtype in (t
 
 def test_warming_covers_contiguous_input():
     code = """
+import dispatch
+from dispatch import drop_in
 from dispatch.survey import everyday
 from tests.test_compilation import *
 warmed = variants_of(everyday(META, H100))
@@ -118,9 +120,17 @@ shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 100
 systems = [plain_system("cholesky_solve", *shape, 1, torch.float32, META, False, True) for shape in shapes]
 used = variants_of(samples_for(shapes)) | variants_of(samples_for(shapes, dtype=torch.float64))
 print(used | variants_of(Sample("gluon", system, SolveConfig()) for system in systems) <= warmed)
+launches = []
+dispatch.capabilities.of_device = lambda device: H100
+dispatch.runners.native_runner = lambda program, *_: launches.extend(program.launches)
+for n, columns in ((5, 2), (30, 1), (100, 50), (801, 801)):
+    A, B = torch.empty(3, n, n), torch.empty(3, n, columns)
+    drop_in.cholesky_ex(A), drop_in.cholesky_solve(B, A.mT, False), drop_in.cholesky_inverse(A.mT)
+    drop_in.solve_triangular(A.mT, B, upper=False), drop_in.solve_triangular(A, B, upper=True)
+print({variant_of(launch).kernel.__name__ for launch in launches if variant_of(launch) not in warmed})
 """
     result = python("-c", code)
-    assert result.stdout == "True\n", result.stderr
+    assert result.stdout == "True\nset()\n", result.stderr
 
 
 def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():

@@ -1,28 +1,14 @@
-"""`install()`. With no GPU, the same replacements are put behind torch's CPU operators."""
+"""`install()`."""
 
-from contextlib import contextmanager
 
 import pytest
 import torch
 
 import dispatch
-from dispatch import drop_in
-from tests.support import DEVICE, GPU, lowered_precision, needs_gpu, normal, running, spd
+from tests.support import DEVICE, GPU, installed, lowered_precision, needs_gpu, normal, running, spd
 
 pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.xdist_group("drop-in")]
 NAMES = ["linalg.cholesky", "linalg.cholesky_ex", "linalg.solve_triangular", "cholesky_solve", "cholesky_inverse"]
-
-
-@contextmanager
-def installed():
-    if GPU:
-        dispatch.install()
-    else:
-        drop_in._library = drop_in.replace_operators("CPU")
-    try:
-        yield
-    finally:
-        dispatch.uninstall()
 
 
 def chain(A, B):

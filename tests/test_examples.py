@@ -1,10 +1,11 @@
 """The examples, run small."""
 
+import importlib
 import re
 
 import pytest
 
-from tests.support import GPU, SM, python
+from tests.support import GPU, ROOT, SM, installed, python, running
 
 
 @pytest.mark.parametrize(
@@ -24,3 +25,17 @@ def test_both_ways_agree(name, arguments, tolerance):
     assert re.match(r"dispatch: +[\d.]+ ms", ours)
     assert ("on the gluon tier" in ours) == (GPU and SM >= 80)
     assert float(difference.split()[-1]) <= tolerance
+
+
+@pytest.mark.parametrize(
+    "name, function, sizes, tolerance",
+    [("gp_regression", "fit_and_predict", (2, 40, 2), 1e-4), ("bayesian_optimization", "optimise", (18, 1, 2), 1e-8)],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_unmodified_libraries_get_the_same_results_from_the_kernels(name, function, sizes, tolerance, monkeypatch):
+    """As a script with no GPU, such an example only compares torch with itself."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    program = getattr(importlib.import_module(name), function)
+    expected = program(*sizes)
+    with installed(), running("gluon"):
+        assert (program(*sizes) - expected).norm() <= tolerance * expected.norm()

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import dispatch
 from tests.support import DEVICE, GPU, normal, running, spd
@@ -125,6 +127,29 @@ def test_function_transforms_in_a_full_graph():
     torch.testing.assert_close(
         torch.compile(function, fullgraph=True, backend="aot_eager")(*system()), function(*system())
     )
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_forward_mode_in_a_full_graph(backend):
+    def by_duals(A, B):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(everything(forward_ad.make_dual(A, A * A), B) + B * A.sum()).tangent
+
+    def by_transform(A, B):
+        return torch.func.jvp(lambda A: dispatch.solve_ex(A, B).result, (A,), (A * A,))[1]
+
+    for function in (by_duals, by_transform):
+        expected = function(*system())
+        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend=backend)(*system()), expected)
+
+
+def test_complex_input_under_a_dispatch_mode():
+    X, B = normal(2, 4, 4, dtype=torch.complex128), normal(2, 4, 2, dtype=torch.complex128)
+    A = X @ X.mH + torch.eye(4, device=DEVICE)
+    expected = with_gradients(everything, A, B)
+    with FlopCounterMode(display=False):
+        found = with_gradients(everything, A, B)
+    torch.testing.assert_close(found, expected)
 
 
 class Everything(torch.nn.Module):

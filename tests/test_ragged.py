@@ -143,7 +143,8 @@ class TestOnEveryTier:
         with running(tier), forward_ad.dual_level():
             L = dispatch.cholesky(forward_ad.make_dual(dirty, dirty_weights), upper=upper, sizes=sizes)
             L, tangent = forward_ad.unpack_dual(L)
-        (gradient,) = torch.autograd.grad(L, dirty, dirty_weights)
+        with running(tier):
+            (gradient,) = torch.autograd.grad(L, dirty, dirty_weights)
 
         clean = padded(A, sizes, identity(A))
         theirs = (lambda A: torch.linalg.cholesky(A, upper=upper)), clean, padded(weights, sizes, 0)
@@ -156,7 +157,8 @@ class TestOnEveryTier:
         with running(tier):
             L = dispatch.cholesky(A, sizes=sizes)
         torch.inference_mode()(sizes.fill_)(12)
-        L.sum().backward()
+        with running(tier):
+            L.sum().backward()
         assert A.grad.count_nonzero() == 25
 
     @pytest.mark.parametrize("in_dims", [(0, 0), (None, 0), (0, None)])

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 
 import dispatch
+from dispatch.sharded import SECOND_DERIVATIVES
 from tools.matrices import spd
 
 
@@ -63,6 +64,20 @@ def gradients_and_replicated_operands(mesh):
         torch.testing.assert_close(*outcomes)
 
 
+def second_derivatives_are_right_or_refused(mesh):
+    def second(A, gathered):
+        (gradient,) = torch.autograd.grad(gathered(dispatch.logdet(A.requires_grad_())).sum(), A, create_graph=True)
+        return gathered(torch.autograd.grad(gathered(gradient).square().sum(), A)[0])
+
+    A = system(4)[0]
+    sharded = distribute_tensor(A.clone(), mesh, [Shard(0)])
+    if SECOND_DERIVATIVES:
+        torch.testing.assert_close(second(sharded, DTensor.full_tensor), second(A, torch.clone))
+    else:
+        with pytest.raises(NotImplementedError, match="before torch 2.13"):
+            second(sharded, DTensor.full_tensor)
+
+
 def out_and_sizes(mesh):
     whole, sizes = system(3)[0], torch.tensor([1, 4, 2])
     A, own = (distribute_tensor(each.clone(), mesh, [Shard(0)]) for each in (whole, sizes))
@@ -109,6 +124,7 @@ def refusals(mesh):
 CHECKS = [
     each_rank_works_on_its_own_members,
     gradients_and_replicated_operands,
+    second_derivatives_are_right_or_refused,
     out_and_sizes,
     every_rank_raises_for_one_ranks_failure,
     a_full_graph,

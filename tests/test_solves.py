@@ -198,7 +198,16 @@ def test_batch_dimensions_that_no_one_stride_covers(tier):
 
 
 @TIERS
-@pytest.mark.parametrize("place", [lambda L, B: L, lambda L, B: B.mT, lambda L, B: B.new_empty(0)])
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda L, B: L,
+        lambda L, B: B.mT,
+        lambda L, B: torch.from_dlpack(L),
+        lambda L, B: torch.from_dlpack(B).mT,
+        lambda L, B: B.new_empty(0),
+    ],
+)
 def test_out_that_overlaps_an_input_or_is_empty(tier, place):
     L, B = torch.linalg.cholesky(spd("wishart", 2, 12)), normal(2, 12, 12)
     inputs = L.clone(), B.clone()

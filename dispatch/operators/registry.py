@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch.autograd import forward_ad
 
-from dispatch.tensors import is_plain, is_tracked
+from dispatch.tensors import has_tangent, is_plain, is_tracked
 
 LIBRARY = torch.library.Library("gluon_cholesky", "DEF")
 
@@ -59,7 +59,9 @@ class Operation(torch.autograd.Function):
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
         with forward_ad._set_fwd_grad_enabled(True):  # torch turns it off here, which an outer jvp would not notice
-            kept = [None if tensor is None else forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+            kept = [
+                None if each is None else forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors
+            ]
             tangent = cls.push_forward(*kept, *ctx.options, *tangents[: cls.operands])
         return tangent if ctx.result_count == 1 else (tangent, *[None] * (ctx.result_count - 1))
 
@@ -77,9 +79,9 @@ class Operation(torch.autograd.Function):
             return results, 0
         if in_dims[0] is None:
             return results, (0, *[None] * (len(results) - 1))
-        return (results[0], *(each.flatten(0, rank + 1 - arguments[0].dim()) for each in results[1:])), (0,) * len(
-            results
-        )
+        padding = rank + 1 - arguments[0].dim()
+        later = [each.flatten(0, padding) for each in results[1:]]
+        return (results[0], *later), (0,) * len(results)
 
 
 def register(operation: type[Operation]) -> Callable[..., Any]:
@@ -107,7 +109,7 @@ def register(operation: type[Operation]) -> Callable[..., Any]:
             return operator(*arguments)
 
     def with_autograd(*arguments: Any) -> Any:
-        tracked = any(tensor is not None and is_tracked(tensor) for tensor in arguments[:count])
+        tracked = any(each is not None and (is_tracked(each) or has_tangent(each)) for each in arguments[:count])
         return operation.apply(*arguments) if tracked else forward(*arguments)
 
     def under_transform(*arguments: Any) -> Any:

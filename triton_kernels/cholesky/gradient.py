@@ -51,6 +51,7 @@ def launch_solve_gradient(
 ) -> Launch:
     """X and gB are contiguous."""
     batch, n, columns = X.shape
+    assert columns <= MOST_COLUMNS.value
     matrices = dict(L=L, strides=L.stride(), X=X, GB=gB, GL=gL, gl_strides=gL.stride(), n=n, columns=columns)
     height, warps, stages = (32, 1, 1) if n <= 128 else (128, 4, 2)
     variant = dict(HEIGHT=height, WIDTH=32, ARITHMETIC=arithmetic, num_warps=warps, num_stages=stages)
