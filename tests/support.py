@@ -194,8 +194,8 @@ def halved(rows, **numbers):
 
 IN_TILES = dict(large_entries=0, large_depth=0)
 TRIANGULAR_ROUTES = [
-    *in_both_dtypes("gluon", "vector_solve", 28, 9, label="tile"),
-    *in_both_dtypes("gluon", "vector_solve", 100, 3),
+    *in_both_dtypes("gluon", "vector_solve", 28, 9, SolveConfig(vector_columns=9), label="tile"),
+    *in_both_dtypes("gluon", "vector_solve", 100, 3, SolveConfig(vector_columns=3)),
     *in_both_dtypes("gluon", "tile_solve", 28, 36, label="tile"),
     *in_both_dtypes("gluon", "tile_solve", 100, 36, halved(128)),
     SolveRoute("gluon", "dot_update", 68, config=halved(64), label="halved", columns=36),
