@@ -41,4 +41,4 @@ if __name__ == "__main__":
     def program() -> torch.Tensor:
         return optimise(options.points, options.rounds, options.steps)
 
-    compare(program, installed(program), options.repeats)
+    compare(program, program, options.repeats, installed)

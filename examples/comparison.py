@@ -3,7 +3,8 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -15,33 +16,31 @@ import dispatch
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 Program = Callable[[], torch.Tensor]
+Setting = Callable[[], AbstractContextManager[None]]
 
 
-def installed(program: Program) -> Program:
-    """The same, unmodified program under `dispatch.install()`."""
-
-    def run() -> torch.Tensor:
-        dispatch.install()
-        try:
-            return program()
-        finally:
-            dispatch.uninstall()
-
-    return run
+@contextmanager
+def installed() -> Iterator[None]:
+    dispatch.install()
+    try:
+        yield
+    finally:
+        dispatch.uninstall()
 
 
-def seconds(program: Program) -> float:
-    start = time.perf_counter()
-    program().flatten()[0].item()  # waits for the GPU
-    return time.perf_counter() - start
+def seconds(program: Program, setting: Setting) -> float:
+    with setting():
+        start = time.perf_counter()
+        program().flatten()[0].item()  # waits for the GPU
+        return time.perf_counter() - start
 
 
-def compare(on_torch: Program, on_dispatch: Program, repeats: int) -> None:
-    """The first run of each compiles and is not timed. After that they take turns."""
+def compare(on_torch: Program, on_dispatch: Program, repeats: int, setting: Setting = nullcontext) -> None:
+    """The second runs in `setting`. The first run of each compiles and is not timed. After that they take turns."""
     expected = on_torch()
-    with dispatch.recording() as records:
+    with setting(), dispatch.recording() as records:
         difference = (on_dispatch() - expected).norm() / expected.norm()
-    rounds = [(seconds(on_torch), seconds(on_dispatch)) for _ in range(repeats)]
+    rounds = [(seconds(on_torch, nullcontext), seconds(on_dispatch, setting)) for _ in range(repeats)]
     theirs, ours = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
     tiers = " and ".join(sorted({record.tier for record in records}))
     calls = f"{len(records)} calls on the {tiers} tier" if records else "no calls: install() changes only CUDA"

@@ -46,4 +46,4 @@ if __name__ == "__main__":
     def program() -> torch.Tensor:
         return fit_and_predict(options.outputs, options.points, options.steps)
 
-    compare(program, installed(program), options.repeats)
+    compare(program, program, options.repeats, installed)

@@ -9,7 +9,7 @@ from dispatch.capabilities import Capabilities
 from dispatch.system import plain_system
 from dispatch.tuning import SolveConfig
 from tests.support import DEVICE, FUSED_ROUTES, SolveRoute, assert_solution, each, in_both_dtypes, normal, running, spd
-from tools.matrices import FAMILIES
+from tools.matrices import FAMILIES, residual
 
 NAN, INF = float("nan"), float("inf")
 TIERS = pytest.mark.parametrize("tier", ["gluon", "triton", "torch"])
@@ -107,3 +107,16 @@ def test_vectors_as_torch_takes_them(tier, batch, sides):
     A, B = spd("wishart", torch.Size(batch).numel(), 3, torch.float64).view(*batch, 3, 3), normal(*sides).double()
     with running(tier):
         torch.testing.assert_close(dispatch.solve(A, B), torch.linalg.solve(A, B))
+
+
+@pytest.mark.parametrize("tier", ["gluon", "triton"])
+def test_a_short_row_whose_entries_cancel(tier):
+    """A[2,1] is nearly zero, though the terms of L Lᵀ that make it are not, and x leans on that column."""
+    L = normal(128, 3, 3).tril(-1) + torch.eye(3, device=DEVICE)
+    L[:, 2, 1] = -L[:, 2, 0] * L[:, 1, 0]
+    exact = L.double() @ L.double().mT
+    B = (exact @ torch.tensor([[1e-3], [1.0], [1e-3]], dtype=exact.dtype, device=DEVICE)).float()
+    with running(tier):
+        assert residual(exact, dispatch.cholesky_solve(B, L), B) <= 1
+        assert residual(exact.float(), dispatch.solve(exact.float(), B), B) <= 1
+    assert residual(exact, torch.cholesky_solve(B, L), B) > 16

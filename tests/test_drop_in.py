@@ -1,6 +1,5 @@
 """`install()`."""
 
-
 import pytest
 import torch
 

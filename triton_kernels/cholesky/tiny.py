@@ -2,6 +2,9 @@
 
 As in `substitution`, a lane has one column of B. If A has yet to be factored, each of its columns' lanes does that
 for itself, which takes less time than loading A.
+
+Up to n = 4, a solve with both L and Lᵀ is made in float64. Its error is relative to |L| |Lᵀ|, and in rows so short
+A's own entries may all cancel to far less than that.
 """
 
 import torch
@@ -51,10 +54,10 @@ def back_substitute(rows: tl.tuple, scales: tl.tuple, values: tl.tuple) -> tl.tu
 
 
 @triton.jit
-def row_of(FIRST: tl.tensor, step: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+def row_of(FIRST: tl.tensor, step: tl.tensor, COUNT: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
     entries: tl.tuple = ()
     for _ in tl.static_range(COUNT):
-        entries += (tl.load(FIRST),)
+        entries += (tl.load(FIRST).to(dtype),)
         FIRST += step
     return entries
 
@@ -66,16 +69,17 @@ def tiny_solve(
     N: tl.constexpr, AND_BACK: tl.constexpr,
 ) -> None:  # fmt: skip
     """X := T⁻¹ B, AND_BACK with Tᵀ. With INFO, T is factored first, and then if B is None X gets log det."""
+    WORKING: tl.constexpr = tl.float64 if N <= 4 and AND_BACK and B is not None else X.dtype.element_ty
     member, column = own_column(columns)
     live, member = member < batch, tl.minimum(member, batch - 1)
     first, sign = upper * (N - 1), 1 - 2 * upper  # an upper triangle is a lower one, seen from its last entry
     T = pointers(T, t, member, first, first)
     rows: tl.tuple = ()
     for r in tl.static_range(N):
-        rows += (row_of(T, sign * t[2], r + 1),)
+        rows += (row_of(T, sign * t[2], r + 1, WORKING),)
         T += sign * t[1]
     if B is not None:
-        given = row_of(pointers(B, b, member, first, column), sign * b[1], N)
+        given = row_of(pointers(B, b, member, first, column), sign * b[1], N, WORKING)
 
     if INFO is None:
         scales: tl.tuple = ()
@@ -85,7 +89,7 @@ def tiny_solve(
         rows, scales, pivots = factor_rows(rows)
         info, logarithm = tl.zeros_like(column), tl.zeros_like(pivots[0])
         for r in tl.static_range(N):
-            info = tl.where((info != 0) | is_positive_normal(pivots[r]), info, r + 1)
+            info = tl.where((info != 0) | is_positive_normal(pivots[r].to(X.dtype.element_ty)), info, r + 1)
             logarithm += tl.log(pivots[r])
         tl.store(INFO + member * info_stride, info, live & (column == 0))
 
