@@ -2,8 +2,8 @@
 
 A program holds one matrix, mirrored into both triangles, and some columns of B. Step k picks out column k by a
 reduction, and subtracts its square from what lies past it. That column is final from then on, so the tile ends up
-with L below its diagonal, each column still to be multiplied by its pivot's reciprocal root. Triton gives each lane
-a row of such a tile, so picking a column needs no other lane.
+with L below its diagonal, each column still to be multiplied by its pivot's reciprocal root. Each lane has a row of
+the tile, so picking a column needs no other lane.
 """
 
 import torch
@@ -13,6 +13,9 @@ import triton.language as tl
 from triton_kernels.cholesky import Launch
 from triton_kernels.cholesky.panel import NO_FAILURE, is_positive_normal
 from triton_kernels.cholesky.strided import pointers
+
+# From 3.7 Triton gives each lane a column of what it loads. The tile is symmetric, so turning it changes only that.
+TURNED = tl.constexpr(not triton.__version__.startswith("3.6."))
 
 
 @triton.jit
@@ -30,6 +33,8 @@ def eliminate(
     member, rows, across = (tl.program_id(0) // groups).to(tl.int64), index[:, None], index[None, :]
     lower = pointers(A, a, member, tl.maximum(rows, across), tl.minimum(rows, across))
     tile = tl.load(lower, (rows < n) & (across < n), other=0.0)
+    if TURNED:
+        tile = tl.trans(tile)
     if B is not None:
         own = (tl.program_id(0) % groups).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(pointers(B, b, member, rows, own), (rows < n) & (own < columns), other=0.0)
