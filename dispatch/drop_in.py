@@ -1,29 +1,30 @@
 """`install` and `uninstall`: put this library behind torch's own CUDA operators.
 
 The replacements sit below autograd, `vmap` and autocast, so torch's own rules for those still hold, and compiled
-code reaches them too. Compiled code also relies on torch's column-major results. A new result here is row-major, so
-each replacement solves the transposed problem and transposes the answer.
+code reaches them too. Compiled code also relies on torch's column-major results, so those are the places that the
+kernels get. Callers like BoTorch make many small calls, so all that can be is decided once, with the plan.
 """
 
+import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from dispatch import records
+from dispatch import plans, records, solve_plans
 from dispatch.checks import DTYPES, check_info
-from dispatch.execution import plan_new
-from dispatch.records import Record
-from dispatch.runners import Results
-from dispatch.solve_plans import plan_for
-from dispatch.system import view_of
+from dispatch.plans import Plan
+from dispatch.problem import Placement
+from dispatch.system import System, View, view_of
 from dispatch.tiers import pinned_tier
 from dispatch.torch_tier import torchs_own
 
 Tensor = torch.Tensor
-Planned = tuple[Record, Callable[[], Results]] | None  # None for a call that only torch can answer, or refuse
+Fields = tuple[Any, ...]  # of a `View`
+Planned = Plan | None  # None for a call that only torch can answer, or refuse
+Call = tuple[Planned, tuple[Tensor, ...]]  # and the plan's inputs
 
 _library: torch.library.Library | None = None
 _lock = threading.Lock()
@@ -48,9 +49,9 @@ def uninstall() -> None:
             _library = None
 
 
-def is_system(matrix: Tensor, B: Tensor, left: bool = True) -> bool:
+def is_system(matrix: View, B: View, left: bool) -> bool:
     """Whether kernels could take these. The matrix stands for B where there is none."""
-    if matrix.dim() < 2 or B.dim() < 2 or matrix.is_neg() or B.is_neg() or 0 in (*matrix.shape, *B.shape):
+    if len(matrix.shape) < 2 or len(B.shape) < 2 or 0 in (*matrix.shape, *B.shape):
         return False
     batches = zip(matrix.shape[-3::-1], B.shape[-3::-1], strict=False)
     return (
@@ -61,38 +62,46 @@ def is_system(matrix: Tensor, B: Tensor, left: bool = True) -> bool:
     )
 
 
-def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Planned:
-    if not is_system(A, A):
+def by_columns(shape: Sequence[int]) -> Placement:
+    return torch.empty((*shape[:-2], shape[-1], shape[-2]), device="meta").mT.stride(), 0
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(op: str, first: Fields, second: Fields | None, options: tuple[bool, ...], tier: str | None) -> Planned:
+    """Its runner takes the inputs alone."""
+    matrix, B = View(*first), None if second is None else View(*second)
+    system = System(op, matrix, B, None, options, tier)
+    if not is_system(matrix, B or matrix, system.left):
         return None
-    record, run = plan_new(A := A.mT, None, ("cholesky_ex", not upper, "full", pinned_tier(None)))
-
-    def factor() -> Results:
-        L, info = run(A, None, None, None)
-        return L.mT, info
-
-    return record, factor
-
-
-def transposed(op: str, matrix: Tensor, B: Tensor | None, options: tuple[bool, ...]) -> Planned:
-    record, run = plan_for(op, view_of(matrix), None if B is None else view_of(B), None, options, pinned_tier(None))
-    return record, lambda: ((run(matrix, None) if B is None else run(matrix, B, None))[0].mT,)
+    shape = matrix.shape if B is None else solve_plans.shape_of(system)
+    out, rest = by_columns(shape), (None, None) if op == "cholesky_ex" else ()
+    if op == "cholesky_ex":
+        record, run = plans.plan_for(op, *matrix[:3], matrix[3:], out, *options, "full", tier)
+    else:
+        record, run = solve_plans.plan_for(op, first, second, out, options, tier)
+    return Plan(record, lambda *inputs: run(*inputs, inputs[0].new_empty_strided(shape, out[0]), *rest))
 
 
-def solve_triangular(T: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Planned:
-    options = not upper, not left, unitriangular
-    return transposed("solve_triangular", T.mT, B.mT, options) if is_system(T, B, left) else None
+def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Call:
+    return plan_for("cholesky_ex", view_of(A), None, (upper,), pinned_tier(None)), (A,)
 
 
-def cholesky_solve(B: Tensor, L: Tensor, upper: bool) -> Planned:
-    return transposed("cholesky_solve", L, B.mT, (upper, False)) if is_system(L, B) else None
+def solve_triangular(T: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Call:
+    if T.is_neg() or B.is_neg():  # this operator alone is handed lazily negated views
+        return None, ()
+    return plan_for("solve_triangular", view_of(T), view_of(B), (upper, left, unitriangular), pinned_tier(None)), (T, B)
 
 
-def cholesky_inverse(L: Tensor, upper: bool = False) -> Planned:
-    return transposed("cholesky_inverse", L, None, (upper,)) if is_system(L, L) else None
+def cholesky_solve(B: Tensor, L: Tensor, upper: bool) -> Call:
+    return plan_for("cholesky_solve", view_of(L), view_of(B), (upper,), pinned_tier(None)), (L, B)
+
+
+def cholesky_inverse(L: Tensor, upper: bool = False) -> Call:
+    return plan_for("cholesky_inverse", view_of(L), None, (upper,), pinned_tier(None)), (L,)
 
 
 # Each overload, its planner, and the names of its `out` arguments.
-OVERLOADS: list[tuple[str, Callable[..., Planned], tuple[str, ...]]] = [
+OVERLOADS: list[tuple[str, Callable[..., Call], tuple[str, ...]]] = [
     ("linalg_cholesky_ex", cholesky_ex, ()),
     ("linalg_cholesky_ex.L", cholesky_ex, ("L", "info")),
     ("linalg_solve_triangular", solve_triangular, ()),
@@ -118,17 +127,16 @@ def fits(out: Tensor, result: Tensor) -> bool:
     return (out.dtype, out.device) == (result.dtype, result.device) and (out.shape == result.shape or out.numel() == 0)
 
 
-def replacement(original: Any, planner: Callable[..., Planned], out_names: tuple[str, ...]) -> Callable[..., Any]:
+def replacement(original: Any, planner: Callable[..., Call], out_names: tuple[str, ...]) -> Callable[..., Any]:
     def kernel(keyset: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
-        outs = {name: options.pop(name) for name in out_names}
-        planned = None if torchs_own.active else planner(*arguments, **options)
-        if planned is None or planned[0].tier == "torch":
-            if planned is not None:
-                records.write(planned[0])
+        outs = {name: options.pop(name) for name in out_names} if out_names else {}
+        plan, inputs = (None, ()) if torchs_own.active else planner(*arguments, **options)
+        if plan is None or plan.record.tier == "torch":
+            if plan is not None:
+                records.write(plan.record)
             return torchs_own(original.call_boxed, keyset, *arguments, **options, **outs)
 
-        record, run = planned
-        results = run()
+        results = plan.run(*inputs)
         if outs:
             if not all(map(fits, outs.values(), results)):  # torch casts, resizes with a warning, or refuses
                 return torchs_own(original.call_boxed, keyset, *arguments, **options, **outs)
@@ -137,7 +145,7 @@ def replacement(original: Any, planner: Callable[..., Planned], out_names: tuple
                     out.resize_(result.shape).as_strided_(result.shape, result.stride())
                 out.copy_(result)
             results = tuple(outs.values())
-        records.write(record)
+        records.write(plan.record)
         if options.get("check_errors"):
             check_info("cholesky_ex", results[1])
         return results if len(results) > 1 else results[0]

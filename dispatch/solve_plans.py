@@ -84,7 +84,7 @@ def factor_first(record: Record, system: System, device: Capabilities) -> Plan:
         return Plan(replace(record, kernels=factoring.kernels, config=factoring.config), log_determinant)
 
     L = A.like(stand_in(A.shape, A.dtype))
-    rest = system._replace(op="cholesky_solve", matrix=L, options=(False, True))
+    rest = system._replace(op="cholesky_solve", matrix=L, options=(False,))
     solving, solve = make_plan(tier if ROUTES[tier].first_unmet(rest, device) is None else "torch", rest, device)
 
     def run(A: torch.Tensor, B: torch.Tensor) -> Results:

@@ -30,10 +30,9 @@ class PortableSolver:
             T, B, X, upper = T.mT, B.mT, X.mT, not upper
         return [*self._triangular(T, B, X, upper, unit)]
 
-    def cholesky_solve(self, L: Tensor, B: Tensor, X: Tensor, upper: bool, left: bool) -> list[Launch]:
+    def cholesky_solve(self, L: Tensor, B: Tensor, X: Tensor, upper: bool) -> list[Launch]:
         """L Y = B,  Lᵀ X = Y"""
-        L, B, X = L.mT if upper else L, B if left else B.mT, X if left else X.mT
-        return self._there_and_back(L, B, X)
+        return self._there_and_back(L.mT if upper else L, B, X)
 
     def cholesky_inverse(self, L: Tensor, Z: Tensor, upper: bool) -> list[Launch]:
         """Lᵀ V = I,  Z := V Vᵀ.  Solving  L W = I  instead would leave the residual A Z - I far larger."""
@@ -61,7 +60,7 @@ class PortableSolver:
         from triton_kernels.cholesky.gradient import launch_solve_gradient
 
         L, gL, arithmetic = L.mT if upper else L, gL.mT if upper else gL, dot_arithmetic(L.dtype, self.device)
-        return [*self.cholesky_solve(L, G, gB, False, True), launch_solve_gradient(L, X, gB, gL, arithmetic)]
+        return [*self._there_and_back(L, G, gB), launch_solve_gradient(L, X, gB, gL, arithmetic)]
 
     def fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> list[Launch]:
         """`solve`, or with no B `logdet`."""

@@ -57,7 +57,7 @@ def cholesky_solve(
     op = "cholesky_solve"
     check_flag(op, "upper", upper)
     if out is not None and _fits_kernels(op, (L, B), True, out):
-        return run_into(op, L, B, out, (upper, True), pinned_tier(tier))
+        return run_into(op, L, B, out, (upper,), pinned_tier(tier))
     X = _call(op, triangular.cholesky_solve, (L, B), (upper, pinned_tier(tier)))
     return X if out is None else deliver(X, out)
 

@@ -14,11 +14,12 @@ import torch
 from dispatch import plans, solve_plans, tuning
 from dispatch.blocked import Launch
 from dispatch.capabilities import Capabilities, one_line
+from dispatch.drop_in import by_columns
 from dispatch.problem import Problem, plain_problem
 from dispatch.routes import ROUTES
 from dispatch.runners import Program
 from dispatch.solvers import LARGEST_FUSED, LARGEST_TINY
-from dispatch.system import System, View, plain_system
+from dispatch.system import System, plain_system
 from dispatch.tuning import Config, GluonConfig, SolveConfig, TritonConfig
 
 DTYPES = (torch.float32, torch.float64)
@@ -93,8 +94,9 @@ def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
         problems: list[Problem | System] = [
             plain_problem(batch, n, dtype, where, upper) for batch in (1, 8, 64, 512) for upper in (False, True)
         ]
-        by_columns = (n * n, 1, n), 0  # as `drop_in` passes a contiguous A
-        problems += [plain_problem(batch, n, dtype, where, True)._replace(source=by_columns) for batch in (1, 512)]
+        problems += [
+            plain_problem(batch, n, dtype, where)._replace(out=by_columns((batch, n, n))) for batch in (1, 512)
+        ]
         for problem in problems + list(everyday_systems(n, dtype, where)):
             tier = next(tier for tier, route in ROUTES.items() if route.first_unmet(problem, device) is None)
             if tier != "torch":
@@ -103,26 +105,25 @@ def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
 
 
 def everyday_systems(n: int, dtype: torch.dtype, where: torch.device) -> Iterator[System]:
-    """What follows a lower factor: row-major as it is here, and column-major as `drop_in` passes it on."""
+    """What follows a lower factor: row-major as it is here, and column-major as under `install()`."""
 
     def system(op: str, columns: int | None, *options: bool) -> System:
         return plain_system(op, 8, n, columns, dtype, where, *options)
 
-    def turned(view: View) -> View:
-        return view.like(view.stand_in().mT)
+    def installed(plain: System) -> System:
+        L = plain.matrix.like(plain.matrix.stand_in().mT)
+        return plain._replace(matrix=L, out=by_columns(solve_plans.shape_of(plain)))
 
     for columns in (1, 4, max(n, 36)):
-        yield system("solve_triangular", columns, False, True, False)
-        yield system("cholesky_solve", columns, False, True)
+        solves = [system("solve_triangular", columns, False, True, False), system("cholesky_solve", columns, False)]
+        yield from (*solves, *map(installed, solves))
+        yield system("solve_triangular", columns, True, True, False)._replace(
+            out=by_columns((8, n, columns))
+        )  # with Lᵀ
         if n <= LARGEST_FUSED:
             yield system("solve", columns)
-        _, L, B, *_ = direct = system("cholesky_solve", columns, False, False)
-        assert B is not None
-        yield direct._replace(matrix=turned(L), B=turned(B))
-        for T, upper in ((L, True), (turned(L), False)):
-            yield direct._replace(op="solve_triangular", matrix=T, B=turned(B), options=(upper, False, False))
     inverse = system("cholesky_inverse", None, False)
-    yield from (inverse, inverse._replace(matrix=turned(inverse.matrix)), system("cholesky_backward", n, False))
+    yield from (inverse, installed(inverse), system("cholesky_backward", n, False))
     if n > LARGEST_TINY:
         yield system("cholesky_solve_backward", 1, False)
     if n <= LARGEST_FUSED:

@@ -32,7 +32,7 @@ class System(NamedTuple):
     """The options of each operation:
 
     solve_triangular              upper, left, unitriangular
-    cholesky_solve                upper, left: if not, X L Lᴴ = B
+    cholesky_solve                upper
     cholesky_inverse              upper
     cholesky_backward             upper
     cholesky_solve_backward       upper
@@ -61,7 +61,7 @@ class System(NamedTuple):
 
     @property
     def left(self) -> bool:
-        return self.op not in ("solve_triangular", "cholesky_solve") or self.options[1]
+        return self.op != "solve_triangular" or self.options[1]
 
     @property
     def columns(self) -> int:

@@ -63,11 +63,10 @@ def solve_triangular(T: torch.Tensor, B: torch.Tensor, upper: bool, left: bool, 
     return torchs_own(torch.linalg.solve_triangular, T, B, upper=upper, left=left, unitriangular=unit)
 
 
-def cholesky_solve(L: torch.Tensor, B: torch.Tensor, upper: bool, left: bool) -> torch.Tensor:
+def cholesky_solve(factor: torch.Tensor, B: torch.Tensor, upper: bool) -> torch.Tensor:
     """`torch.cholesky_solve` would synchronise."""
-    for conjugate in (upper == left, upper != left):
-        B = solve_triangular(adjoint(L) if conjugate else L, B, upper != conjugate, left, False)
-    return B
+    L, U = (adjoint(factor), factor) if upper else (factor, adjoint(factor))
+    return solve_triangular(U, solve_triangular(L, B, False, True, False), True, True, False)
 
 
 def cholesky_inverse(L: torch.Tensor, upper: bool) -> torch.Tensor:

@@ -29,6 +29,7 @@ large = pytest.mark.xdist_group("large")  # one at a time, since each may take t
 def clear_caches():
     plans.plan_for.cache_clear()
     solve_plans.plan_for.cache_clear()
+    drop_in.plan_for.cache_clear()
     plans.warn_once.cache_clear()
     tuning.entries_for.cache_clear()
 

@@ -54,7 +54,7 @@ device, samples, meta = capabilities.of_arch("sm_90"), [], torch.device("meta")
 for sample in survey.solves(meta):
     op, n, columns, dtype = sample.problem.op, sample.problem.n, sample.problem.columns, sample.problem.dtype
     if sample.tier == "gluon" and op == "solve":
-        samples.append(sample._replace(problem=plain_system("cholesky_solve", 2, 19, 3, dtype, meta, True, True)))
+        samples.append(sample._replace(problem=plain_system("cholesky_solve", 2, 19, 3, dtype, meta, True)))
     elif sample.tier == "gluon":
         for left in (False, True):
             system = plain_system(op, 2, n - left, columns, dtype, meta, True, left, False)
@@ -92,7 +92,7 @@ def test_a_growing_order_compiles_at_most_twenty_kernels(batch, upper, dtype):
     assert len(variants_of(samples_for(((batch, n) for n in range(1, 1101)), dtype=dtype, upper=upper))) <= 20
 
 
-@pytest.mark.parametrize("op, options", [("solve", ()), ("cholesky_solve", (False, True))])
+@pytest.mark.parametrize("op, options", [("solve", ()), ("cholesky_solve", (False,))])
 @pytest.mark.parametrize("columns", [1, 512])
 def test_a_growing_solve_compiles_few_kernels(op, options, columns):
     orders = range(17, 65 if op == "solve" else 600)
@@ -117,7 +117,7 @@ from dispatch.survey import everyday
 from tests.test_compilation import *
 warmed = variants_of(everyday(META, H100))
 shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
-systems = [plain_system("cholesky_solve", *shape, 1, torch.float32, META, False, True) for shape in shapes]
+systems = [plain_system("cholesky_solve", *shape, 1, torch.float32, META, False) for shape in shapes]
 used = variants_of(samples_for(shapes)) | variants_of(samples_for(shapes, dtype=torch.float64))
 print(used | variants_of(Sample("gluon", system, SolveConfig()) for system in systems) <= warmed)
 launches = []

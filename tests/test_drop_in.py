@@ -130,6 +130,9 @@ def test_out_may_be_the_input_and_a_negated_view_is_respected():
     L, X = torch.linalg.cholesky(A), torch.linalg.solve_triangular(A, -B, upper=True)
     with installed(), running("gluon"):
         torch.testing.assert_close(torch.linalg.solve_triangular(A, torch._neg_view(B), upper=True), X)
+        torch.testing.assert_close(torch.cholesky_solve(torch._neg_view(B), L), -torch.linalg.solve(A, B))
+        torch.testing.assert_close(torch.cholesky_inverse(torch._neg_view(L)), A.inverse())
+        torch.testing.assert_close(torch.linalg.cholesky(torch._neg_view(-A)), L)
         assert torch.linalg.cholesky(A, out=A) is A
     torch.testing.assert_close(A, L)
 

@@ -154,7 +154,7 @@ def test_solve_offsets_past_two_billion(tier, n, columns):
 @pytest.mark.parametrize("n", [17, 33, 65, 129, 1025])
 @pytest.mark.parametrize("columns", [None, 1, 2, 36])
 def test_a_solves_scratch_is_within_its_bound(n, columns):
-    op, *options = ("cholesky_inverse", False) if columns is None else ("cholesky_solve", False, True)
+    op, *options = ("cholesky_inverse", False) if columns is None else ("cholesky_solve", False)
     system = plain_system(op, 10_000, n, columns, torch.float32, torch.device("meta"), *options)
     program = solve_plans.program_for("gluon", system, Capabilities("cuda", "sm_80"), SolveConfig())
     assert sum(runners.scratch_of(program).values()) <= (1.1 if columns is None else 0.2) * program.operands[0].nbytes

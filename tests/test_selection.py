@@ -193,7 +193,7 @@ def test_the_portable_tier_leaves_the_solves_that_it_would_lose_to_torch(device,
         system = plain_system(op, *shape, F32, torch.device("meta"), *options)._replace(tier=pinned)
         return plans.select(system, device, solve_plans.make_plan).record
 
-    record, whole = record_of("cholesky_solve", False, True), record_of("solve")
+    record, whole = record_of("cholesky_solve", False), record_of("solve")
     assert record.tier == tier
     assert ("slower than torch" in str(record)) == (tier == "torch")
     assert whole.tier != "torch"

@@ -97,7 +97,7 @@ class CholeskySolve(Operation):
 
     @staticmethod
     def compute(L: Tensor, B: Tensor, upper: bool, tier: str | None) -> Tensor:
-        return run_new("cholesky_solve", L, B, (upper, True), tier)
+        return run_new("cholesky_solve", L, B, (upper,), tier)
 
     @staticmethod
     def shapes(L: Tensor, B: Tensor, *_: object) -> Shapes:
