@@ -3,7 +3,8 @@
 Each kernel file ends with a launcher. It takes tensors and numbers and returns a `Launch`, which
 `kernel[(programs,)](**arguments)` runs. Launchers never probe the device, choose or synchronise.
 
-Read `lane_local`, `pivots`, `warp_local` and `ryuko_panel` in that order.
+Read `lane_local`, `pivots`, `warp_local` and `ryuko_panel` in that order. For the solves, go on to `vectors`,
+`chains`, `vector_solve` and `tile_solve`.
 """
 
 from typing import Any

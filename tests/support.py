@@ -118,6 +118,9 @@ class Route:
             pytest.skip(f"{self.kernel} is for sm_90")
         with running(self.tier, self.config) as records:
             yield records
+        self.assert_ran(records)
+
+    def assert_ran(self, records):
         assert all((self.kernel, self.tier) in record.kernels for record in records)
 
     def factor(self, A, **options):
@@ -170,12 +173,7 @@ class SolveRoute(Route):
 
     columns: int = 1
 
-    @contextmanager
-    def running(self):
-        if self.kernel.startswith("hopper") and SM != 90:
-            pytest.skip(f"{self.kernel} is for sm_90")
-        with running(self.tier, self.config) as records:
-            yield records
+    def assert_ran(self, records):
         assert self.kernel in {kernel.name for record in records for kernel in record.kernels}
 
     def system(self, family="wishart", batch=2, seed=0):
