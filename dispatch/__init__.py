@@ -1,4 +1,13 @@
-"""Batched dense Cholesky for PyTorch. Importing this package neither initialises CUDA nor loads Triton."""
+"""Batched dense Cholesky for PyTorch. Importing this package neither initialises CUDA nor loads Triton.
+
+                            the factorization       the solves
+    check the call          `factorization`         `solves`
+    find its plan, run it   `execution`             `solve_execution`
+    make a plan, once       `plans`                 `solve_plans`
+    list the launches       `launches`              `solvers`
+
+Both choose their tier in `selection`, and replay their launches in `runners`.
+"""
 
 from dispatch.drop_in import install, uninstall
 from dispatch.factorization import cholesky, cholesky_ex, explain

@@ -1,26 +1,19 @@
 """The panel-and-update loops of the factorization and of the triangular solve, written once for both GPU tiers."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-Launch = tuple[Any, int, dict[str, Any]]  # kernel, programs, arguments
-RESERVED = "reserved_shared"  # among the arguments, but for neither the kernel nor its compiler
+from dispatch.program import Launch
 
 
-def is_descriptor(argument: object) -> bool:
-    """A TMA descriptor, whose tensor is its `base`."""
-    return hasattr(argument, "block_shape")
+class Triangle(NamedTuple):
+    """The form of the T in  T X = B."""
 
-
-def reserving(launch: Launch, shared_bytes: int) -> Launch:
-    """The same machine code, started with at least this much shared memory, so that fewer CTAs share an SM.
-
-    More than 48 KiB is legal only for a kernel that needs more than 48 KiB itself. An unknown Triton ignores this.
-    """
-    kernel, programs, arguments = launch
-    return kernel, programs, arguments | {RESERVED: shared_bytes}
+    upper: bool
+    unit: bool = False  # its diagonal is taken for ones
+    staircase: bool = False  # X is B, and is upper triangular like T
 
 
 def factor_blocked(
@@ -56,11 +49,10 @@ def solve_blocked(
     T: torch.Tensor,
     B: torch.Tensor,
     X: torch.Tensor,
-    upper: bool,
-    staircase: bool,
+    form: Triangle,
     is_panel: Callable[[torch.Tensor], bool],
-    panel: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Launch],
-    update: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], Launch],
+    panel: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Triangle], Launch],
+    update: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Triangle], Launch],
 ) -> Iterator[Launch]:
     """X := T⁻¹ B, by halving the rows in the same way. An upper triangle takes its second half first.
 
@@ -68,18 +60,17 @@ def solve_blocked(
         | T21 T22 | X2 = B2        X2 := B2 - T21 X1
                                    X2 := T22⁻¹ X2
 
-    With `staircase`, X is B and is upper triangular like T, so the columns left of a half's first row stay zero.
+    In a staircase, the columns left of a half's first row stay zero.
     """
     if is_panel(X):
-        yield panel(T, B, X)
+        yield panel(T, B, X, form)
         return
     top, bottom = (slice(half.start, half.stop) for half in halves(range(T.shape[-1])))
-    first, second = (bottom, top) if upper else (top, bottom)
-    live = first.start if staircase else 0
-    rest = staircase, is_panel, panel, update
-    yield from solve_blocked(T[:, first, first], B[:, first, live:], X[:, first, live:], upper, *rest)
-    yield update(B[:, second, live:], X[:, second, live:], T[:, second, first], X[:, first, live:])
-    yield from solve_blocked(T[:, second, second], X[:, second], X[:, second], upper, *rest)
+    first, second = (bottom, top) if form.upper else (top, bottom)
+    live = first.start if form.staircase else 0
+    yield from solve_blocked(T[:, first, first], B[:, first, live:], X[:, first, live:], form, is_panel, panel, update)
+    yield update(B[:, second, live:], X[:, second, live:], T[:, second, first], X[:, first, live:], form)
+    yield from solve_blocked(T[:, second, second], X[:, second], X[:, second], form, is_panel, panel, update)
 
 
 def halves(columns: range) -> tuple[range, range]:

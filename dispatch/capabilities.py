@@ -26,6 +26,8 @@ class Capabilities:
 
 
 CDNA = ("gfx90a", "gfx942", "gfx950")  # AMD's GPUs with matrix units for bf16 and float64
+FAST_FLOAT64 = (80, 90, 100)  # on the others float64 runs at 1/32 of float32's rate or less
+NATIVE_FP8 = (89, 90, 120, 121)  # on sm_100, `mma_v2` widens fp8 to fp16 first
 KERNEL_MODULES = {"gluon": "gluon_kernels.hopper_panel", "triton": "triton_kernels.cholesky.update"}
 
 

@@ -1,12 +1,12 @@
-"""Refuse bad arguments before anything is written, and report failed matrices. The exception types are torch's."""
+"""Refuse bad arguments before anything is written. The exception types are torch's."""
 
 from collections.abc import Sequence
 
 import torch
 
+from dispatch.outputs import may_overlap_itself, overlap
 from dispatch.precision import PRECISIONS
 from dispatch.problem import ALIGNMENT
-from dispatch.ragged import BAD_SIZE
 from dispatch.system import View
 from dispatch.tensors import is_tracked
 
@@ -137,37 +137,15 @@ def check_out_info(op: str, out_info: torch.Tensor, shape: tuple[int, ...], devi
     return False
 
 
+def check_apart(op: str, out: torch.Tensor, out_info: torch.Tensor) -> None:
+    if out.numel() and out_info.numel() and overlap(out, out_info, may_coincide=False):
+        raise RuntimeError(f"{op}: out's info lies in the memory of its factor. Pass a separate tensor for info.")
+
+
 def check_writable(op: str, name: str, out: torch.Tensor) -> None:
     if torch.compiler.is_dynamo_compiling():  # the result is then copied, and torch checks that
         return
-    if not out.is_contiguous() and _may_overlap_itself(out):
+    if not out.is_contiguous() and may_overlap_itself(out):
         raise RuntimeError(f"{op}: elements of {name} may share memory (strides {out.stride()}). Pass a clone of it.")
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{op}: {name} is an inference tensor, which is read-only here. Pass a clone of it.")
-
-
-def _may_overlap_itself(tensor: torch.Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
-def check_info(op: str, info: torch.Tensor) -> None:
-    """Synchronises. A bad size comes first, as a caller may catch a LinAlgError and try again.
-
-    That error's text is torch's, word for word, because callers match it.
-    """
-    if info.is_meta or not info.any():
-        return
-    if len(bad := (info == BAD_SIZE).nonzero()):
-        name = f"sizes[{', '.join(map(str, bad[0].tolist()))}]" if info.dim() else "sizes"
-        raise ValueError(f"{op}: {name} is negative or larger than the order of A. Pass sizes from 0 to A.shape[-1].")
-    member = int(info.flatten().nonzero()[0])
-    where = f"(Batch element {member}): " if info.dim() else ""
-    raise torch.linalg.LinAlgError(
-        f"linalg.{op}: {where}The factorization could not be completed because the input is not positive-definite "
-        f"(the leading minor of order {int(info.flatten()[member])} is not positive-definite)."
-    )

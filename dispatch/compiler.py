@@ -22,9 +22,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITCallable, mangle_type
 
-from dispatch.blocked import RESERVED, Launch, is_descriptor
 from dispatch.capabilities import Capabilities
 from dispatch.problem import ALIGNMENT
+from dispatch.program import RESERVED, Launch, is_descriptor
 
 POINTER_TYPES = {
     torch.float8_e4m3fn: "*fp8e4nv",

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from dispatch import plans, records, solve_plans
-from dispatch.checks import DTYPES, check_info
-from dispatch.plans import Plan
+from dispatch.checks import DTYPES
+from dispatch.operators.failures import check_info
 from dispatch.problem import Placement
+from dispatch.selection import Plan
 from dispatch.system import System, View, view_of
 from dispatch.tiers import pinned_tier
 from dispatch.torch_tier import torchs_own

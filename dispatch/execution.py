@@ -1,23 +1,22 @@
 """Run a checked factorization on plain tensors: find its plan, give the results a place, and write the record."""
 
-import functools
 from dataclasses import replace
 
 import torch
 
 from dispatch import records
-from dispatch.checks import check_out_info
-from dispatch.plans import Plan, plan_for
+from dispatch.checks import check_apart, check_out_info
+from dispatch.outputs import deliver, increment_version, overlap, shares_storage
+from dispatch.plans import plan_for
 from dispatch.problem import member_stride, placement_of
+from dispatch.program import Place, Results, Sizes
 from dispatch.ragged import as_kernels_take
 from dispatch.records import Record, combined
-from dispatch.runners import Place, Results, Sizes
+from dispatch.selection import Plan
 
 Options = tuple[str, bool, str, str | None]  # op, upper, precision, tier
 
 PIECES = 8
-increment_version = torch._C._increment_version
-shares_storage = vars(torch._C)["_is_alias_of"]  # comparing storages would first make a Python object of each
 
 
 def plan_new(A: torch.Tensor, sizes: Sizes, options: Options) -> Plan:
@@ -47,13 +46,16 @@ def factor_into(A: torch.Tensor, sizes: Sizes, out: torch.Tensor, out_info: Plac
     plan = plan_into(A, sizes, out, options) if out is A or out.shape == A.shape else None
     record = explain_call(A, sizes, out, options) if plan is None else plan.record  # any error precedes any write
     direct = out_info is not None and check_out_info(record.op, out_info, record.shape[:-2], record.device)
+    if out_info is not None and shares_storage(out_info, out):
+        check_apart(record.op, out, out_info)
+        direct = False
     if plan is None and out.shape != A.shape:
         return factor_into(A, sizes, out.resize_(A.shape), out_info, options)
     if sizes is not None:
         overwritten = any(place is not None and shares_storage(sizes, place) for place in (out, out_info))
         sizes = as_kernels_take(sizes.clone() if overwritten else sizes)
     if plan is not None:
-        direct = direct and not (shares_storage(out_info, A) or (out is not A and shares_storage(out_info, out)))
+        direct = direct and (out is A or not shares_storage(out_info, A))
         _, info = plan.run(A, out, out_info if direct else None, sizes)
         increment_version((out, info))  # autograd cannot see a kernel's writes
     else:
@@ -67,10 +69,6 @@ def factor_into(A: torch.Tensor, sizes: Sizes, out: torch.Tensor, out_info: Plac
     if out_info is None or out_info is info:
         return info
     return deliver(info, out_info)
-
-
-def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def explain_call(A: torch.Tensor, sizes: Sizes, out: Place, options: Options) -> Record:
@@ -90,21 +88,3 @@ def pieces(A: torch.Tensor, out: torch.Tensor) -> list[tuple[slice, ...]]:
     axis = max(range(A.dim() - 2), key=A.size)
     step = -(-A.size(axis) // PIECES)
     return [(*[slice(None)] * axis, slice(start, start + step)) for start in range(0, A.size(axis), step)]
-
-
-def overlap(A: torch.Tensor, out: torch.Tensor, may_coincide: bool = True) -> bool:
-    """Whether two tensors of one dtype may share memory, other than as the same view of it if they `may_coincide`.
-
-    By their addresses, because DLPack and NumPy make other storages of the same memory.
-    """
-    distance = out.data_ptr() - A.data_ptr()
-    if distance == 0 and may_coincide and A.stride() == out.stride() and A.shape == out.shape:
-        return False
-    earlier = A if distance >= 0 else out
-    return abs(distance) < extent(earlier.shape, earlier.stride()) * A.element_size()
-
-
-@functools.lru_cache(maxsize=1024)
-def extent(shape: torch.Size, strides: tuple[int, ...]) -> int:
-    """In elements, from the first to one past the last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

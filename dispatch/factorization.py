@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from dispatch.checks import (
+    check_apart,
     check_flag,
     check_out,
     check_precision,
@@ -14,14 +15,14 @@ from dispatch.checks import (
     check_untracked,
     check_writable,
 )
-from dispatch.execution import Options, deliver, explain_call, factor_into, factor_new
+from dispatch.execution import Options, explain_call, factor_into, factor_new
 from dispatch.operators.factor import factor, sure_factor
 from dispatch.operators.failures import raise_failures
+from dispatch.outputs import deliver, shares_storage
 from dispatch.plans import plan_for
-from dispatch.problem import plain_problem
+from dispatch.program import Place, Results, Sizes
 from dispatch.records import Record
 from dispatch.redo import factor_or_redo, is_reduced
-from dispatch.runners import Place, Results, Sizes
 from dispatch.sharded import is_sharded, local_shards, shardwise
 from dispatch.tensors import is_plain, is_tracked
 from dispatch.tiers import pinned_tier
@@ -53,7 +54,7 @@ def cholesky(
 
     Raises `torch.linalg.LinAlgError` if a matrix is not positive definite, and synchronises to find that out.
     """
-    return _factor("cholesky", A, upper, True, out, None, tier, precision, sizes)[0]
+    return _factor("cholesky", A, upper, out, None, tier, precision, sizes, check_errors=True)[0]
 
 
 def cholesky_ex(
@@ -78,7 +79,7 @@ def cholesky_ex(
         L, info = out
     else:
         raise TypeError(f"cholesky_ex: out must be two tensors, not this {type(out).__name__}. Pass out=(L, info).")
-    return CholeskyResult._make(_factor("cholesky_ex", A, upper, check_errors, L, info, tier, precision, sizes))
+    return CholeskyResult._make(_factor("cholesky_ex", A, upper, L, info, tier, precision, sizes, check_errors))
 
 
 def explain(
@@ -96,8 +97,10 @@ def explain(
         A = local_shards("cholesky", {"A": A})[0]
     if is_plain(A):
         return explain_call(A, sizes, out if out is not None and is_plain(out) else None, options)
-    new = plain_problem(1, 1, A.dtype, A.device)._replace(shape=A.shape, source=(A.stride(), 0))
-    return plan_for(*new._replace(upper=upper, precision=precision, tier=options[3], ragged=sizes is not None)).record
+    op, _, _, pinned = options  # A has no address, so take an aligned one
+    return plan_for(
+        op, A.shape, A.dtype, A.device, (A.stride(), 0), None, upper, precision, pinned, sizes is not None
+    ).record
 
 
 def _checked(
@@ -118,8 +121,8 @@ def _checked(
 
 
 def _factor(
-    op: str, A: torch.Tensor, upper: bool, check_errors: bool, out: torch.Tensor | None, out_info: torch.Tensor | None,
-    tier: str | None, precision: str, sizes: Sizes,
+    op: str, A: torch.Tensor, upper: bool, out: Place, out_info: Place, tier: str | None, precision: str, sizes: Sizes,
+    check_errors: bool,
 ) -> Results:  # fmt: skip
     options = _checked(op, A, upper, out, tier, precision, sizes)
     plain = is_plain(A) and (sizes is None or is_plain(sizes))
@@ -128,21 +131,23 @@ def _factor(
         results = factor_new(A, sizes, options)
     elif out is not None and plain and (out is A or is_plain(out)):
         if may_redo and is_reduced(explain_call(A, sizes, out, options)):
-            _check_info_place(op, out_info, A)
+            _check_info_place(op, A, out, out_info)
             results = _delivered(factor_or_redo(A, sizes, out, options), out, out_info)
         else:
             results = out, factor_into(A, sizes, out, out_info, options)
     else:
-        _check_info_place(op, out_info, A)
+        _check_info_place(op, A, out, out_info)
         results = _delivered(_factor_by_operator(sure_factor if may_redo else factor, A, sizes, options), out, out_info)
     if check_errors:
         raise_failures(op, results[1])
     return results
 
 
-def _check_info_place(op: str, out_info: Place, A: torch.Tensor) -> None:
-    if out_info is not None:
+def _check_info_place(op: str, A: torch.Tensor, out: Place, out_info: Place) -> None:
+    if out is not None and out_info is not None:
         check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A.device)
+        if is_plain(out) and is_plain(out_info) and shares_storage(out_info, out):
+            check_apart(op, out, out_info)
 
 
 def _delivered(results: Results, out: Place, out_info: Place) -> Results:

@@ -1,12 +1,17 @@
 """Each GPU tier's launches for a batch. The kernel packages are imported on first use."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
-from dispatch.blocked import Launch, factor_blocked, reserving
+from dispatch.blocked import factor_blocked
 from dispatch.capabilities import CDNA, Capabilities
-from dispatch.tuning import GluonConfig, TritonConfig
+from dispatch.configs import GluonConfig, TritonConfig
+from dispatch.program import Launch, reserving
+
+if TYPE_CHECKING:
+    from gluon_kernels.strided import Operands
 
 LARGEST_LANE_LOCAL = 8
 LARGEST_WARP_LOCAL = {torch.float32: 64, torch.float64: 32}
@@ -21,23 +26,34 @@ def gluon_launches(
     source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, sizes: torch.Tensor | None, precision: str,
     device: Capabilities, config: GluonConfig,
 ) -> Iterator[Launch]:  # fmt: skip
+    """A small matrix stays in one lane, warp or CTA. A larger one is cut into panels."""
     from gluon_kernels.cta_local import launch_cta_local
-    from gluon_kernels.hopper_panel import launch_hopper_panel
-    from gluon_kernels.hopper_update import launch_hopper_update
     from gluon_kernels.lane_local import launch_lane_local
-    from gluon_kernels.prepare import launch_prepare, scratch_for
-    from gluon_kernels.ryuko_panel import launch_panel
-    from gluon_kernels.split_update import launch_split_update
     from gluon_kernels.strided import Operands
     from gluon_kernels.warp_local import launch_warp_local
 
-    batch, n, _ = source.shape
-    operands, chained = Operands(source, factor, info, sizes), device.sm >= 90
-    if n <= LARGEST_CTA_LOCAL:
-        in_warp = launch_lane_local if n <= LARGEST_LANE_LOCAL else launch_warp_local
-        yield (in_warp if n <= LARGEST_WARP_LOCAL[source.dtype] else launch_cta_local)(operands, chained)
-        return
+    n, operands, chained = source.shape[-1], Operands(source, factor, info, sizes), device.sm >= 90
+    if n <= LARGEST_LANE_LOCAL:
+        yield launch_lane_local(operands, chained)
+    elif n <= LARGEST_WARP_LOCAL[source.dtype]:
+        yield launch_warp_local(operands, chained)
+    elif n <= LARGEST_CTA_LOCAL:
+        yield launch_cta_local(operands, chained)
+    else:
+        yield from gluon_panels(operands, chained, precision, device, config)
 
+
+def gluon_panels(
+    operands: "Operands", chained: bool, precision: str, device: Capabilities, config: GluonConfig
+) -> Iterator[Launch]:
+    from gluon_kernels.hopper_panel import launch_hopper_panel
+    from gluon_kernels.hopper_update import launch_hopper_update
+    from gluon_kernels.prepare import launch_prepare, scratch_for
+    from gluon_kernels.ryuko_panel import launch_panel
+    from gluon_kernels.split_update import launch_split_update
+
+    source, factor, _, sizes = operands
+    batch, n, _ = source.shape
     scratch = scratch_for(source, precision)
     cohort = max(1, config.cohort_rows // (n if sizes is None else n // 2))  # ragged members count as half
     # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process. It has no float64.
@@ -67,7 +83,7 @@ def gluon_launches(
             return launch_hopper_update(operands._replace(source=current), scratch, finished, columns, height)
         return launch_split_update(operands._replace(source=current), scratch, finished, columns, chained)
 
-    yield launch_prepare(operands, scratch, not in_blocks, chained)
+    yield launch_prepare(operands, scratch, chained, mailed=not in_blocks)
     yield from factor_blocked(source, factor, is_panel, panel, update)
 
 

@@ -9,12 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
-from dispatch.capabilities import CDNA, Capabilities
+from dispatch.capabilities import CDNA, FAST_FLOAT64, NATIVE_FP8, Capabilities
 from dispatch.problem import Problem
-from dispatch.tuning import FAST_FLOAT64
 
 PRECISIONS = ("full", "fast", "coarse")
-NATIVE_FP8 = (89, 90, 120, 121)  # on sm_100, `mma_v2` widens fp8 to fp16 first
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import torch
 
 from dispatch import records
-from dispatch.execution import Options, increment_version, overlap, plan_into, plan_new
-from dispatch.plans import Plan
+from dispatch.execution import Options, plan_into, plan_new
+from dispatch.outputs import increment_version, overlap
+from dispatch.program import Place, Results, Sizes
 from dispatch.ragged import as_kernels_take
 from dispatch.records import Record, combined
-from dispatch.runners import Place, Results, Sizes
+from dispatch.selection import Plan
 
 
 def factor_or_redo(A: torch.Tensor, sizes: Sizes, out: Place, options: Options) -> Results:

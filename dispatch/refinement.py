@@ -17,8 +17,8 @@ import torch
 from dispatch import capabilities, precision, records
 from dispatch.execution import plan_into, plan_new
 from dispatch.problem import member_stride
+from dispatch.program import Results
 from dispatch.records import Record, combined
-from dispatch.runners import Results
 from dispatch.solve_plans import plan_for, shape_of
 from dispatch.system import System, View, view_of
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from dispatch.blocked import Launch
 from dispatch.capabilities import Capabilities
 from dispatch.launches import gluon_launches, triton_launches
 from dispatch.problem import Problem
+from dispatch.program import Launch
 from dispatch.solvers import GluonSolver, PortableSolver
 from dispatch.system import System
-from dispatch.tuning import loses_to_torch
 
 OLDEST_TRITON = (3, 6)
 
@@ -68,13 +67,14 @@ def interpreter_works(problem: Problem | System, device: Capabilities) -> Unmet 
     return None
 
 
-def gains_on(tier: str) -> Requirement:
-    def faster_than_torch(problem: Problem | System, device: Capabilities) -> Unmet | None:
-        if problem.tier is None and isinstance(problem, System) and loses_to_torch(tier, problem):
-            return "it is slower than torch for so few matrices or columns", "Pin the tier to run it anyway"
+def faster_than_torch(problem: Problem | System, device: Capabilities) -> Unmet | None:
+    """The portable solve needs two launches for every 32 rows, which only many matrices of many columns repay."""
+    if problem.tier is not None or isinstance(problem, Problem):
         return None
-
-    return faster_than_torch
+    substitutes = problem.B is not None and not problem.factors and problem.op not in ("product", "residual")
+    if substitutes and problem.n > 32 and (problem.matrix.shape[:-2].numel() < 8 or problem.columns <= 8):
+        return "it is slower than torch for so few matrices or columns", "Pin the tier to run it anyway"
+    return None
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ BOTH_REAL = dtype_in(torch.float32, torch.float64)
 ROUTES = {
     "gluon": Route((ampere_or_newer, BOTH_REAL, importable("gluon"), not_interpreted), gluon_launches, GluonSolver),
     "triton": Route(
-        (gpu_or_interpreter, BOTH_REAL, importable("triton"), interpreter_works, gains_on("triton")),
+        (gpu_or_interpreter, BOTH_REAL, importable("triton"), interpreter_works, faster_than_torch),
         triton_launches,
         PortableSolver,
     ),

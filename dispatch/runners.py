@@ -9,23 +9,18 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from dispatch.blocked import Launch, is_descriptor
 from dispatch.capabilities import Capabilities
-
-SCRATCH_ALIGNMENT = 256
-
-Results = tuple[torch.Tensor, ...]
-Place = torch.Tensor | None  # where a result goes; None for a new tensor
-Sizes = torch.Tensor | None  # contiguous, aligned int64
-Runner = Callable[..., Results]  # takes a tensor for each operand, or None for a new result
-
-
-class Program(NamedTuple):
-    """Launches take views of the operands. Any other tensor in them is scratch."""
-
-    launches: list[Launch]
-    operands: list[torch.Tensor]  # meta tensors, placed like the real ones
-    results: slice  # of the operands
+from dispatch.program import (
+    Program,
+    Results,
+    Runner,
+    is_descriptor,
+    locator,
+    memory_of,
+    scratch_of,
+    start_of,
+    tensors_in,
+)
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
@@ -34,43 +29,6 @@ def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Te
     if shortcut := getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None):
         return functools.partial(shortcut, shape, strides, dtype)
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device="cuda")
-
-
-def memory_of(tensor: torch.Tensor) -> int:
-    """The same for all views of one tensor."""
-    return tensor.untyped_storage()._cdata
-
-
-def tensors_in(program: Program) -> list[torch.Tensor]:
-    values = (value for _, _, arguments in program.launches for value in arguments.values())
-    tensors = (value.base if is_descriptor(value) else value for value in values)
-    return [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
-
-
-def scratch_of(program: Program) -> dict[int, int]:
-    """The bytes of each memory that is no operand's."""
-    operands = set(map(memory_of, program.operands))
-    sizes = {memory_of(tensor): tensor.untyped_storage().nbytes() for tensor in tensors_in(program)}
-    return {memory: size for memory, size in sizes.items() if memory not in operands}
-
-
-def locator(program: Program) -> tuple[Callable[[torch.Tensor], tuple[int, int]], int]:
-    """Finds a view as an operand's index and a distance in bytes. Scratch, whose size comes too, follows the last."""
-    origins = {memory_of(meta): (index, -start_of(meta)) for index, meta in enumerate(program.operands)}
-    scratch_bytes = 0
-    for memory, size in scratch_of(program).items():
-        origins[memory] = len(program.operands), scratch_bytes
-        scratch_bytes += -(-size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-
-    def locate(view: torch.Tensor) -> tuple[int, int]:
-        index, origin = origins[memory_of(view)]
-        return index, origin + start_of(view)
-
-    return locate, scratch_bytes
-
-
-def start_of(view: torch.Tensor) -> int:
-    return int(view.storage_offset()) * view.element_size()
 
 
 def rebased(descriptor: Any, base: object) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from dispatch import records
-from dispatch.execution import deliver, increment_version, overlap
+from dispatch.outputs import deliver, increment_version, overlap
 from dispatch.problem import member_stride, placement_of
-from dispatch.runners import Results
+from dispatch.program import Results
 from dispatch.solve_plans import plan_for
 from dispatch.solvers import LARGEST_FUSED
 from dispatch.system import view_of

@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from dispatch import capabilities, torch_tier, tuning
+from dispatch import capabilities, configs, plans, torch_tier, tuning
 from dispatch.capabilities import Capabilities
 from dispatch.checks import check_system
+from dispatch.configs import SolveConfig, TritonConfig
 from dispatch.folding import Folding, folding_for
-from dispatch.plans import Plan, compiled_plan, select, tuned_plan
 from dispatch.problem import Problem, as_batch, member_stride, plain_problem, stand_in
+from dispatch.program import Program, Results
 from dispatch.records import FrozenMapping, Kernel, Record
 from dispatch.routes import ROUTES
-from dispatch.runners import Program, Results
+from dispatch.selection import Plan, compiled_plan, select
 from dispatch.solvers import LARGEST_FUSED
 from dispatch.system import System, View
-from dispatch.tuning import SolveConfig, TritonConfig
 
 TORCH_FUNCTIONS: dict[str, tuple[str, Any]] = {
     "solve_triangular": ("linalg.solve_triangular", torch_tier.solve_triangular),
@@ -74,7 +74,7 @@ def on_torch(record: Record, system: System) -> Plan:
 def factor_first(record: Record, system: System, device: Capabilities) -> Plan:
     A, tier = system.matrix, record.tier
     problem = Problem(system.op, A.shape, A.dtype, A.device, (A.strides, A.misalignment), None, False, "full", tier)
-    factoring, factor = tuned_plan(tier, problem, device)
+    factoring, factor = plans.make_plan(tier, problem, device)
     if system.B is None:
 
         def log_determinant(A: torch.Tensor) -> Results:
@@ -104,7 +104,7 @@ def on_kernels(record: Record, system: System, device: Capabilities) -> Plan:
     whole = [view.stand_in().expand(*batch, -1, -1) for view in views]
     copied = [member_stride(meta.shape, meta.stride()) is None for meta in whole]
     if not any(copied):
-        config = tuning.solve_config()
+        config = configs.solve_config()
         return compiled_plan(record, program_for(record.tier, system, device, config), device, config)
 
     matrix, *B = (v.like(meta.contiguous()) if c else v for v, meta, c in zip(views, whole, copied, strict=True))

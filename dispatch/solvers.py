@@ -5,15 +5,20 @@ The kernel packages are imported on first use.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from dispatch.blocked import Launch, solve_blocked
+from dispatch.blocked import Triangle, solve_blocked
 from dispatch.capabilities import Capabilities
+from dispatch.configs import SolveConfig, TritonConfig
 from dispatch.launches import LARGEST_WARP_LOCAL, dot_arithmetic, update_tile
-from dispatch.tuning import SolveConfig, TritonConfig
+from dispatch.program import Launch
 
+if TYPE_CHECKING:
+    from gluon_kernels.tile_product import Product
+
+LOWER, UPPER = Triangle(upper=False), Triangle(upper=True)
 LARGEST_TINY = 8
 FEW_COLUMNS = 8
 LARGEST_FUSED = 64  # `solve` and `logdet` are one launch up to this order
@@ -28,7 +33,7 @@ class PortableSolver:
     def solve_triangular(self, T: Tensor, B: Tensor, X: Tensor, upper: bool, left: bool, unit: bool) -> list[Launch]:
         if not left:  # X T = B is Tᵀ Xᵀ = Bᵀ
             T, B, X, upper = T.mT, B.mT, X.mT, not upper
-        return [*self._triangular(T, B, X, upper, unit)]
+        return [*self._triangular(T, B, X, Triangle(upper, unit))]
 
     def cholesky_solve(self, L: Tensor, B: Tensor, X: Tensor, upper: bool) -> list[Launch]:
         """L Y = B,  Lᵀ X = Y"""
@@ -39,7 +44,7 @@ class PortableSolver:
         from triton_kernels.cholesky.product import launch_identity
 
         V = Z.new_empty(Z.shape)
-        solve = self._triangular(L if upper else L.mT, V, V, upper=True, staircase=True)
+        solve = self._triangular(L if upper else L.mT, V, V, Triangle(upper=True, staircase=True))
         return [launch_identity(V), *solve, *self.product(V, V.mT, Z, 1.0, "mirrored", upper=True)]
 
     def product(self, A: Tensor, B: Tensor, C: Tensor, scale: float, part: str, upper: bool) -> list[Launch]:
@@ -51,7 +56,7 @@ class PortableSolver:
         """`Factor.pull_back`, as one plan."""
         L, G, S = L.mT if upper else L, G.mT if upper else G, gA.new_empty(gA.shape)
         launches = self.product(L.mT, G, S, 0.5, "mirrored", upper=True)
-        return [*launches, *self._triangular(L.mT, S, S, upper=True), *self._triangular(L.mT, S.mT, gA, upper=True)]
+        return [*launches, *self._triangular(L.mT, S, S, UPPER), *self._triangular(L.mT, S.mT, gA, UPPER)]
 
     def cholesky_solve_backward(
         self, L: Tensor, G: Tensor, X: Tensor, gB: Tensor, gL: Tensor, upper: bool
@@ -79,19 +84,11 @@ class PortableSolver:
 
     def _there_and_back(self, L: Tensor, B: Tensor, X: Tensor) -> list[Launch]:
         if self._in_lanes(X):
-            return [self._by_lanes(L, B, X, upper=False, unit=False, and_back=True)]
-        return [*self._triangular(L, B, X, upper=False), *self._triangular(L.mT, X, X, upper=True)]
+            return [self._by_lanes(L, B, X, LOWER, and_back=True)]
+        return [*self._triangular(L, B, X, LOWER), *self._triangular(L.mT, X, X, UPPER)]
 
-    def _triangular(
-        self, T: Tensor, B: Tensor, X: Tensor, upper: bool, unit: bool = False, staircase: bool = False
-    ) -> Iterator[Launch]:
-        def panel(T: Tensor, B: Tensor, X: Tensor) -> Launch:
-            return self._panel(T, B, X, upper, unit, staircase)
-
-        def update(B2: Tensor, X2: Tensor, T21: Tensor, X1: Tensor) -> Launch:
-            return self._update(B2, X2, T21, X1, staircase)
-
-        return solve_blocked(T, B, X, upper, staircase, self._is_panel, panel, update)
+    def _triangular(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Iterator[Launch]:
+        return solve_blocked(T, B, X, form, self._is_panel, self._panel, self._update)
 
     def _in_lanes(self, X: Tensor) -> bool:
         return X.shape[1] <= 32
@@ -99,26 +96,26 @@ class PortableSolver:
     def _is_panel(self, X: Tensor) -> bool:
         return self._in_lanes(X)
 
-    def _panel(self, T: Tensor, B: Tensor, X: Tensor, upper: bool, unit: bool, staircase: bool) -> Launch:
-        return self._by_lanes(T, B, X, upper, unit, and_back=False)
+    def _panel(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Launch:
+        return self._by_lanes(T, B, X, form, and_back=False)
 
-    def _by_lanes(self, T: Tensor, B: Tensor, X: Tensor, upper: bool, unit: bool, and_back: bool) -> Launch:
+    def _by_lanes(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle, *, and_back: bool) -> Launch:
         from triton_kernels.cholesky.substitution import launch_substitute
         from triton_kernels.cholesky.tiny import launch_tiny_solve
 
         if T.shape[-1] <= LARGEST_TINY:
-            return launch_tiny_solve(T, B, X, None, upper, unit, and_back)
-        return launch_substitute(T, B, X, upper, unit, and_back)
+            return launch_tiny_solve(T, B, X, None, upper=form.upper, unit=form.unit, and_back=and_back)
+        return launch_substitute(T, B, X, upper=form.upper, unit=form.unit, and_back=and_back)
 
     def _fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
         from triton_kernels.cholesky.elimination import launch_eliminate
 
         return launch_eliminate(A, B, X, info)
 
-    def _update(self, B2: Tensor, X2: Tensor, T21: Tensor, X1: Tensor, staircase: bool) -> Launch:
+    def _update(self, B2: Tensor, X2: Tensor, T21: Tensor, X1: Tensor, form: Triangle) -> Launch:
         from triton_kernels.cholesky.update import launch_update
 
-        return launch_update(B2, X2, T21, X1, *self._tiling(X2), "below B" if staircase else "")
+        return launch_update(B2, X2, T21, X1, *self._tiling(X2), "below B" if form.staircase else "")
 
     def _tiling(self, C: Tensor) -> tuple[int, str]:
         size = 16 if max(C.shape[1:]) <= 16 else update_tile(C.numel(), min(C.shape[1:]), self.tiles)
@@ -135,10 +132,12 @@ class GluonSolver(PortableSolver):
         self.flags, self.chained = Flags(), device.sm >= 90
 
     def product(self, A: Tensor, B: Tensor, C: Tensor, scale: float, part: str, upper: bool) -> list[Launch]:
+        from gluon_kernels.tile_product import Product
+
         # A triangle leaves large tiles of very unequal depth, so it has to be much larger to gain from them.
         if not self._is_large(C, A.shape[-1] // (2 * C.element_size() if upper else 1)):
             return super().product(A, B, C, scale, part, upper)
-        return [self._in_tiles(None, C, A, B, scale, part, upper)]
+        return [self._in_tiles(Product(None, C, A, B, scale, part, upper_a=upper))]
 
     def prologue(self) -> list[Launch]:
         return self.flags.launch_clear(self.chained)
@@ -164,35 +163,33 @@ class GluonSolver(PortableSolver):
     def _is_large(self, C: Tensor, depth: int) -> bool:
         return min(C.shape[1:]) > 96 and C.numel() >= self.config.large_entries and depth >= self.config.large_depth
 
-    def _in_tiles(self, *fields: Any) -> Launch:
+    def _in_tiles(self, product: "Product") -> Launch:
         from gluon_kernels.hopper_product import launch_hopper_product
-        from gluon_kernels.tile_product import Product, launch_tile_product
+        from gluon_kernels.tile_product import launch_tile_product
 
-        product = Product(*fields)
-        if (
-            self.device.sm == 90
-            and product.C.dtype == torch.float32
-            and product.A.shape[-1] >= self.config.product_depth
-        ):
+        hopper = self.device.sm == 90 and product.C.dtype == torch.float32
+        if hopper and product.A.shape[-1] >= self.config.product_depth:
             return launch_hopper_product(product)
         return launch_tile_product(product, self.chained)
 
-    def _panel(self, T: Tensor, B: Tensor, X: Tensor, upper: bool, unit: bool, staircase: bool) -> Launch:
+    def _panel(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Launch:
         from gluon_kernels.tile_solve import launch_tile_solve
         from gluon_kernels.vector_solve import launch_vector_solve
 
         if self._in_lanes(X):
-            return super()._panel(T, B, X, upper, unit, staircase)
+            return super()._panel(T, B, X, form)
         if self._in_vectors(X):
-            return launch_vector_solve(T, B, X, upper, unit, self.flags, self.chained)
-        return launch_tile_solve(T, B, X, upper, unit, staircase, self.flags, self.config.cohort_chains, self.chained)
+            return launch_vector_solve(T, B, X, self.flags, self.chained, upper=form.upper, unit=form.unit)
+        return launch_tile_solve(T, B, X, self.flags, self.config.cohort_chains, self.chained, **form._asdict())
 
     def _fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
         from gluon_kernels.warp_solve import launch_warp_solve
 
         return launch_warp_solve(A, B, X, info, self.chained)
 
-    def _update(self, B2: Tensor, X2: Tensor, T21: Tensor, X1: Tensor, staircase: bool) -> Launch:
+    def _update(self, B2: Tensor, X2: Tensor, T21: Tensor, X1: Tensor, form: Triangle) -> Launch:
+        from gluon_kernels.tile_product import Product
+
         if not self._is_large(X2, T21.shape[-1]):
-            return super()._update(B2, X2, T21, X1, staircase)
-        return self._in_tiles(B2, X2, T21, X1, -1.0, "whole", False, staircase)
+            return super()._update(B2, X2, T21, X1, form)
+        return self._in_tiles(Product(B2, X2, T21, X1, -1.0, upper_b=form.staircase))

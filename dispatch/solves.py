@@ -14,9 +14,9 @@ from dispatch.checks import (
     check_tensor,
     check_untracked,
 )
-from dispatch.execution import deliver
 from dispatch.operators import definite, triangular
 from dispatch.operators.failures import raise_failures
+from dispatch.outputs import deliver
 from dispatch.sharded import is_sharded, shardwise
 from dispatch.solve_execution import run_into
 from dispatch.tensors import is_plain
@@ -44,7 +44,7 @@ def solve_triangular(
     check_flag(op, "left", left)
     check_flag(op, "unitriangular", unitriangular)
     options, tier = (upper, left, unitriangular), pinned_tier(tier)
-    if out is not None and _fits_kernels(op, (T, B), left, out):
+    if out is not None and _fits_kernels(op, (T, B), out, left):
         return run_into(op, T, B, out, options, tier)
     X = _call(op, triangular.solve_triangular, (T, B), (*options, tier), left)
     return X if out is None else deliver(X, out)
@@ -56,7 +56,7 @@ def cholesky_solve(
     """X with A X = B, given the factor L of A, or with `upper` its factor U. `out` may be B itself."""
     op = "cholesky_solve"
     check_flag(op, "upper", upper)
-    if out is not None and _fits_kernels(op, (L, B), True, out):
+    if out is not None and _fits_kernels(op, (L, B), out):
         return run_into(op, L, B, out, (upper,), pinned_tier(tier))
     X = _call(op, triangular.cholesky_solve, (L, B), (upper, pinned_tier(tier)))
     return X if out is None else deliver(X, out)
@@ -66,7 +66,7 @@ def cholesky_inverse(L: Tensor, upper: bool = False, *, out: Tensor | None = Non
     """A⁻¹, given the factor L of A, or with `upper` its factor U. `out` may be L itself."""
     op = "cholesky_inverse"
     check_flag(op, "upper", upper)
-    if out is not None and _fits_kernels(op, (L,), True, out):
+    if out is not None and _fits_kernels(op, (L,), out):
         return run_into(op, L, None, out, (upper,), pinned_tier(tier))
     Z = _call(op, triangular.cholesky_inverse, (L,), (upper, pinned_tier(tier)))
     return Z if out is None else deliver(Z, out)
@@ -80,7 +80,7 @@ def solve(A: Tensor, B: Tensor, *, tier: str | None = None, precision: str = "fu
 
     `precision="fast"` is as accurate. It refines from a cheaper factor, where that takes less time.
     """
-    return _solve("solve", A, B, True, precision, tier).result
+    return _solve("solve", A, B, precision, tier, check_errors=True).result
 
 
 def solve_ex(A: Tensor, B: Tensor, *, check_errors: bool = False, tier: str | None = None) -> SolveResult:
@@ -88,7 +88,7 @@ def solve_ex(A: Tensor, B: Tensor, *, check_errors: bool = False, tier: str | No
 
     `info` is that of `cholesky_ex(A)`.
     """
-    return _solve("solve_ex", A, B, check_errors, "full", tier)
+    return _solve("solve_ex", A, B, "full", tier, check_errors)
 
 
 def logdet(A: Tensor, *, tier: str | None = None) -> Tensor:
@@ -98,7 +98,7 @@ def logdet(A: Tensor, *, tier: str | None = None) -> Tensor:
     return result
 
 
-def _solve(op: str, A: Tensor, B: Tensor, check_errors: bool, precision: str, tier: str | None) -> SolveResult:
+def _solve(op: str, A: Tensor, B: Tensor, precision: str, tier: str | None, check_errors: bool) -> SolveResult:
     _check_tensors(op, (A, B))
     check_precision(op, precision, A.dtype)
     vectors = B.dim() == 1 or (B.dim() == A.dim() - 1 and B.shape == A.shape[:-1])
@@ -126,7 +126,7 @@ def _call(
     return shardwise(op, lambda *shards: operation(*shards, *options), named)
 
 
-def _fits_kernels(op: str, inputs: tuple[Tensor, ...], left: bool, out: Tensor) -> bool:
+def _fits_kernels(op: str, inputs: tuple[Tensor, ...], out: Tensor, left: bool = True) -> bool:
     """Checks a call with `out`, and says whether kernels may write to it."""
     _check_tensors(op, inputs)
     check_out(op, "out", out, check_system(op, *inputs, left=left), inputs[0].dtype, inputs[0].device)

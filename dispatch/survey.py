@@ -12,16 +12,14 @@ from typing import Any, NamedTuple
 import torch
 
 from dispatch import plans, solve_plans, tuning
-from dispatch.blocked import Launch
-from dispatch.capabilities import Capabilities, one_line
+from dispatch.capabilities import NATIVE_FP8, Capabilities, one_line
+from dispatch.configs import Config, GluonConfig, SolveConfig, TritonConfig
 from dispatch.drop_in import by_columns
-from dispatch.precision import NATIVE_FP8
 from dispatch.problem import Problem, plain_problem
+from dispatch.program import Launch, Program
 from dispatch.routes import ROUTES
-from dispatch.runners import Program
 from dispatch.solvers import LARGEST_FUSED, LARGEST_TINY
 from dispatch.system import System, plain_system
-from dispatch.tuning import Config, GluonConfig, SolveConfig, TritonConfig
 
 DTYPES = (torch.float32, torch.float64)
 
@@ -127,9 +125,8 @@ def everyday_systems(n: int, dtype: torch.dtype, where: torch.device) -> Iterato
     for columns in (1, 4, max(n, 36)):
         solves = [system("solve_triangular", columns, False, True, False), system("cholesky_solve", columns, False)]
         yield from (*solves, *map(installed, solves))
-        yield system("solve_triangular", columns, True, True, False)._replace(
-            out=by_columns((8, n, columns))
-        )  # with Lᵀ
+        with_transpose = system("solve_triangular", columns, True, True, False)
+        yield with_transpose._replace(out=by_columns((8, n, columns)))
         if n <= LARGEST_FUSED:
             yield system("solve", columns)
     inverse = system("cholesky_inverse", None, False)

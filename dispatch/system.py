@@ -62,7 +62,10 @@ class System(NamedTuple):
 
     @property
     def left(self) -> bool:
-        return self.op != "solve_triangular" or self.options[1]
+        if self.op != "solve_triangular":
+            return True
+        _, left, _ = self.options
+        return left
 
     @property
     def columns(self) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from dispatch.program import Results, Sizes
 from dispatch.ragged import BAD_SIZE, is_bad, within
-from dispatch.runners import Results, Sizes
 
 
 class Bypass(threading.local):
@@ -59,14 +59,16 @@ def adjoint(matrices: torch.Tensor) -> torch.Tensor:
     return matrices.mT.conj_physical()
 
 
-def solve_triangular(T: torch.Tensor, B: torch.Tensor, upper: bool, left: bool, unit: bool) -> torch.Tensor:
+def solve_triangular(
+    T: torch.Tensor, B: torch.Tensor, upper: bool, left: bool = True, unit: bool = False
+) -> torch.Tensor:
     return torchs_own(torch.linalg.solve_triangular, T, B, upper=upper, left=left, unitriangular=unit)
 
 
 def cholesky_solve(factor: torch.Tensor, B: torch.Tensor, upper: bool) -> torch.Tensor:
     """`torch.cholesky_solve` would synchronise."""
     L, U = (adjoint(factor), factor) if upper else (factor, adjoint(factor))
-    return solve_triangular(U, solve_triangular(L, B, False, True, False), True, True, False)
+    return solve_triangular(U, solve_triangular(L, B, upper=False), upper=True)
 
 
 def cholesky_inverse(L: torch.Tensor, upper: bool) -> torch.Tensor:

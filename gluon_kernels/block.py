@@ -23,8 +23,9 @@ from gluon_kernels.pivots import failing_minor, for_solving, solve_rows
 from gluon_kernels.products import SWIZZLED, TILE, minus_product, mma_layout, new_operand, parts_for, split_into
 from gluon_kernels.ragged import or_identity
 from gluon_kernels.registers import UNSWIZZLED, by_row, swizzled
+from gluon_kernels.scales import load_scales
 from gluon_kernels.schedule import COUNTER_STRIDE, report
-from gluon_kernels.shadow import load_scales, part_pointers, shadow_rows
+from gluon_kernels.shadow import part_pointers, shadow_rows
 from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, whole_vectors
 from gluon_kernels.tall import factor_tall
 
@@ -111,6 +112,7 @@ def solve_below(
     ready = j
     for c in range(WARPS):
         k = j + c
+        # The acquire orders the diagonal block's stores of step c before these copies of them.
         while ready <= k:  # one lane loads, and the compiler shares the value across a barrier
             ready = gl.atomic_add(PROGRESS + j * COUNTER_STRIDE, 0, sem="acquire")
         async_load(l_kk, mailbox(MAIL, member, n, k, k) + lines * TILE + along, None, cache_modifier=".cg")

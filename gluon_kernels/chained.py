@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def follow_previous_launch(CHAINED: gl.constexpr) -> None:
-    """Call first. Returns when the previous launch has ended and its stores are visible."""
+    """Call before touching global memory. Returns when the previous launch has ended and its stores are visible."""
     if CHAINED:
         gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
 

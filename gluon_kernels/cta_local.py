@@ -28,10 +28,10 @@ from gluon_kernels.products import (
     split_into,
 )
 from gluon_kernels.ragged import or_bad_size, or_identity, size_of
-from gluon_kernels.registers import by_row
-from gluon_kernels.shadow import reciprocal, scale_for
+from gluon_kernels.registers import by_row, relayout
+from gluon_kernels.scales import reciprocal, scale_for
 from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside, offsets
-from gluon_kernels.tall import factor_tall, relayout
+from gluon_kernels.tall import factor_tall
 
 
 @gluon.jit

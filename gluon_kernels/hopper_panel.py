@@ -31,9 +31,9 @@ from gluon_kernels.history import history_dtype
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, parts_for
 from gluon_kernels.ragged import size_of
+from gluon_kernels.scales import load_scales, reciprocal
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, tile_at, tiles_in_panel, wait_for
-from gluon_kernels.shadow import load_scales, reciprocal, stage_of
-from gluon_kernels.steps import new_ring, step_rows, tiles_a_step
+from gluon_kernels.steps import ROW_BYTES, new_ring, stage_of, step_rows, tiles_a_step
 from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside, offsets
 from gluon_kernels.warpgroup import SLAB, block_columns, copies_of, new_barriers, retire, slab_product, wgmma_layout
 
@@ -94,7 +94,7 @@ def copy_steps(
             fence_async_global()
         rows = step_rows(member, n, i, step, PRECISION) + step_rows(member, n, j, step, PRECISION)
         mbarrier.wait(drained.index(stage), (step - begin) // STAGES % 2 ^ 1)  # passes at once in the first lap
-        mbarrier.expect(filled.index(stage), 2 * HEIGHT * 128)
+        mbarrier.expect(filled.index(stage), 2 * HEIGHT * ROW_BYTES)
         for part in gl.static_range(len(rows)):
             tma_load(COPIES, [rows[part], 0], filled.index(stage), buffers.index(stage * len(rows) + part))
 
@@ -131,6 +131,7 @@ def as_block(slabs: gl.tuple) -> gl.shared_memory_descriptor:
 def publish_steps(
     stored: gl.shared_memory_descriptor, PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, count: gl.tensor
 ) -> None:
+    """`stored[c]` orders the other warps' stores of block column c before this one's release of the counter."""
     for c in range(count):
         mbarrier.wait(stored.index(c), 0)
         publish(PROGRESS, i, j + c)
@@ -175,29 +176,13 @@ def hopper_panel(
     block, count = as_block(slabs), gl.minimum(WARPS, gl.cdiv(size, TILE) - j)
     gl.warp_specialize(
         [
-            (
-                finish_block,
-                (
-                    block,
-                    stored,
-                    task,
-                    scratch,
-                    FACTOR,
-                    factor,
-                    unscale,
-                    INFO,
-                    SIZES,
-                    count,
-                    HISTORY,
-                    DIAGONAL,
-                    PRECISION,
-                ),
-            ),
+            (finish_block, (block, stored, task, scratch, FACTOR, factor, unscale, INFO, SIZES, count, HISTORY,
+                            DIAGONAL, PRECISION)),
             (publish_steps, (stored, PROGRESS, i, j, count)),
         ],
         [1],
         [HELPER_REGISTERS],
-    )
+    )  # fmt: skip
     retire(filled)
     retire(drained)
     retire(stored)

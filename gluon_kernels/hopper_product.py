@@ -5,6 +5,9 @@ split and turn them first. A CTA has four warpgroups, which pass steps of 32 thr
 
     two fill        one the even steps and one the odd, so that each has two steps' time to wait for its loads
     two multiply    one the upper 64 rows and one the lower
+
+`filled` orders a stage's stores before its products, and `drained`, at which both multipliers arrive, its products
+before the next stores. The ring takes 192 KiB, so a CTA has its SM to itself.
 """
 
 from triton.experimental import gluon
@@ -15,7 +18,7 @@ from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
 from gluon_kernels.products import TILE, split_tf32
-from gluon_kernels.shadow import stage_of
+from gluon_kernels.steps import stage_of
 from gluon_kernels.strided import Strides
 from gluon_kernels.tile_product import SIZE, STAGES, UNSPECIALISED, Product, find_task, store_part
 from gluon_kernels.tiles import locate_in
@@ -34,14 +37,9 @@ def in_fours(lines_are_columns: bool, vector: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def fetch(
-    BASE: gl.tensor,
-    strides: Strides,
-    member: gl.tensor,
-    top: gl.tensor,
-    k: gl.tensor,
-    height: gl.tensor,
+    BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor, k: gl.tensor, height: gl.tensor,
     end: gl.tensor,
-) -> gl.tensor:
+) -> gl.tensor:  # fmt: skip
     layout: gl.constexpr = in_fours(strides.lines_are_columns, strides.vector)
     pointers, mask = locate_in(layout, BASE, strides, member, top, k, height, end, SIZE, TILE)
     return gl.load(pointers, mask, other=0.0)

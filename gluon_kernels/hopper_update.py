@@ -6,9 +6,10 @@ A CTA owns a tile of 128 columns, cut into slabs of 64 rows, and has three roles
     warpgroup 0         multiplies the upper half of the slabs
     warpgroup 1         multiplies the lower half
 
-A warpgroup must stop after each step to add the product to its total (see `split_product`). The two never wait
-for each other, so they drift apart, and one multiplies while the other adds. Each stage has two mbarriers:
-`filled` orders the copies before the products, and `drained` orders the products before the next copies.
+Except for "fast", a warpgroup must stop after each step to add the product to its total (see `split_product`). The two
+never wait for each other, so they drift apart, and one multiplies while the other adds. Each stage has two mbarriers:
+`filled` orders the copies before the products, and `drained` orders the products before the next copies. One lane
+arrives for its warpgroup, so `drained` counts two arrivals.
 """
 
 from triton.experimental import gluon
@@ -27,11 +28,13 @@ from gluon_kernels.compat import tma_load
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, parts_for
 from gluon_kernels.ragged import size_of
-from gluon_kernels.shadow import load_scaled, operand_at, store_unscaled
-from gluon_kernels.steps import new_ring, step_rows, tiles_a_step
+from gluon_kernels.scales import load_scaled, store_unscaled
+from gluon_kernels.steps import ROW_BYTES, new_ring, operand_at, step_rows, tiles_a_step
 from gluon_kernels.strided import Operands, Strides, coalesced
 from gluon_kernels.update_tiles import locate_tile, tile_update
 from gluon_kernels.warpgroup import SLAB, WIDTH, block_columns, copies_of, new_barriers, slab_product, wgmma_layout
+
+COPIER_REGISTERS, MULTIPLIER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
 
 
 @gluon.jit
@@ -45,7 +48,7 @@ def copy_steps(ring: gl.tuple, task: gl.tuple, L21: tma.tensor_descriptor, PRECI
     for step in range(steps):
         stage = step % STAGES
         mbarrier.wait(drained.index(stage), step // STAGES % 2 ^ 1)  # passes at once in the first lap
-        mbarrier.expect(filled.index(stage), OPERANDS * WIDTH * 128)
+        mbarrier.expect(filled.index(stage), OPERANDS * WIDTH * ROW_BYTES)
         for operand in gl.static_range(OPERANDS):
             tile_row = j if operand == 0 else i + (operand - 1) * (WIDTH // TILE)
             rows = step_rows(member, n, tile_row, begin + step, PRECISION)
@@ -150,8 +153,8 @@ def hopper_update(
                 (multiply_steps, (ring, task, SOURCE, source, FACTOR, factor, SCALES, SLABS, SLABS, PRECISION)),
                 (copy_steps, (ring, task, L21, PRECISION)),
             ],
-            [4, 1],
-            [232, 40],
+            [4, 1],  # warps of each partition but the first, which has the launch's own
+            [MULTIPLIER_REGISTERS, COPIER_REGISTERS],
         )
 
 

@@ -1,4 +1,4 @@
-"""`one_a_lane`: each lane factors a whole matrix of n <= 8 in its own registers.
+"""`one_a_lane`:  L := chol(A)  for n <= 8. Each lane factors a whole matrix in its own registers.
 
 The arithmetic is so little that the kernel is a copy with two changes of layout. For SIZE = 4:
 

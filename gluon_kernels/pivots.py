@@ -20,7 +20,7 @@ from triton.experimental.gluon import language as gl
 from gluon_kernels.registers import BY_LANE, BY_ROW, as_rows, by_row, column_of, from_lane, side_by_side
 
 STRIP = gl.constexpr(4)  # columns that are factored between two exchanges
-SPAN = gl.constexpr(8)
+SPAN = gl.constexpr(8)  # columns that `solve_rows` finishes together
 INFINITY = gl.constexpr(float("inf"))
 NO_FAILURE = gl.constexpr(2**31 - 1)
 
@@ -33,7 +33,7 @@ def rough_rsqrt(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def rsqrt(x: gl.tensor) -> gl.tensor:
-    """The library's float64 version branches for values that no pivot may have, which stops the compiler from
+    """libdevice's float64 version branches for values that no pivot may have, which stops the compiler from
     overlapping it with other work. One third-order step from the estimate is good to about an ulp.
     """
     if x.dtype == gl.float64:
@@ -46,6 +46,7 @@ def rsqrt(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def minus_multiple(column: gl.tuple, other: gl.tuple, multiplier: gl.tensor) -> gl.tuple:
+    """column - other x multiplier, for columns that are tuples of registers."""
     difference: gl.tuple = ()
     for r in gl.static_range(len(column)):
         difference += (column[r] - other[r] * multiplier,)

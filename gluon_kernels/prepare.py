@@ -18,8 +18,9 @@ from gluon_kernels.mail import WORDS, clear, mailbox, mailboxes_for
 from gluon_kernels.products import TILE
 from gluon_kernels.ragged import or_bad_size, size_of
 from gluon_kernels.registers import BY_LANE
+from gluon_kernels.scales import scale_for
 from gluon_kernels.schedule import COUNTER_STRIDE
-from gluon_kernels.shadow import scale_for, shadow_rows_for
+from gluon_kernels.shadow import shadow_rows_for
 from gluon_kernels.strided import Operands
 
 
@@ -88,7 +89,7 @@ def prepare(
             gl.store(DIAGONAL + tile_row * TILE + lane, diagonal * scale * scale)
 
 
-def launch_prepare(operands: Operands, scratch: Scratch, mailed: bool, chained: bool) -> Launch:
+def launch_prepare(operands: Operands, scratch: Scratch, chained: bool, *, mailed: bool) -> Launch:
     """`mailed` says whether the panels need empty mailboxes."""
     source, _, info, sizes = operands
     batch, n, _ = source.shape

@@ -2,7 +2,7 @@
 
 An operand of 32 columns waits in shared memory as two parts, whose form the dtype chooses:
 
-    float32     high = fp16(tile),  low = fp16(tile - high)         three fp16 products; `shadow` keeps them in range
+    float32     high = fp16(tile),  low = fp16(tile - high)         three fp16 products; `scales` keeps them in range
     float64     its first 16 columns,  its last 16 columns          two float64 products
 
 Reduced precision drops the low part, which leaves one product.
@@ -124,7 +124,7 @@ def operand_layout(dtype: gl.dtype, by_column: bool) -> gl.SwizzledSharedLayout:
 
 @gluon.jit
 def split_tf32(tile: gl.tensor) -> gl.tuple:
-    """The nearest TF32 number, and the rest. Tensor cores would cut the first off, which biases it."""
+    """The nearest TF32 number, and the rest. Left to themselves, tensor cores would round toward zero, with a bias."""
     high = ((tile.to(gl.int32, bitcast=True) + 0x1000) & -0x2000).to(gl.float32, bitcast=True)
     return high, tile - high
 

@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.constexpr_function
 def by_row(height: int) -> gl.BlockedLayout:
+    """Row r is in lane r % 32 of warp r // 32."""
     return gl.BlockedLayout([1, 1], [32, 1], [height // 32, 1], [1, 0])
 
 
@@ -23,7 +24,7 @@ def swizzled(dtype: gl.dtype, by_column: bool) -> gl.SwizzledSharedLayout:
 
 @gluon.jit
 def column_of(block: gl.tensor, k: gl.constexpr) -> gl.tensor:
-    """Emits no instruction."""
+    """Column k, found by halving the block until one is left. Emits no instruction."""
     height: gl.constexpr = block.shape[0]
     half: gl.constexpr = block.shape[1] // 2
     if half == 0:
@@ -73,3 +74,9 @@ def as_rows(columns: gl.tuple, GROUP: gl.constexpr) -> gl.tuple:
     strip = gl.convert_layout(strip, gl.SliceLayout(1, grouped))[:, None, :, :]
     copies, _ = gl.broadcast(strip, gl.full([MATRICES, GROUP, GROUP, 4], 0, strip.dtype, grouped))
     return four_rows(gl.reshape(copies, [32, GROUP, 4]))
+
+
+@gluon.jit
+def relayout(block: gl.tensor, layout: gl.constexpr, BY_COLUMN: gl.constexpr) -> gl.tensor:
+    """`convert_layout` in one pass. The compiler's own saves shared memory, at the price of eight barriers."""
+    return gl.allocate_shared_memory(block.dtype, block.shape, swizzled(block.dtype, BY_COLUMN), block).load(layout)

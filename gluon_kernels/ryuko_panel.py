@@ -34,16 +34,10 @@ from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, minus_product, mma_layout, new_operand, new_parts, parts_for, split_into
 from gluon_kernels.ragged import or_identity, size_of
 from gluon_kernels.registers import BY_LANE, BY_ROW, UNSWIZZLED, swizzled
+from gluon_kernels.scales import load_scaled, load_scales, reciprocal
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
-from gluon_kernels.shadow import (
-    load_scaled,
-    load_scales,
-    reciprocal,
-    request_parts,
-    shadow_rows,
-    stage_of,
-    store_shadow,
-)
+from gluon_kernels.shadow import request_parts, shadow_rows, store_shadow
+from gluon_kernels.steps import stage_of
 from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside, offsets
 
 

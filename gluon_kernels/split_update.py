@@ -14,8 +14,9 @@ from gluon_kernels.compat import barrier
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, minus_product, mma_layout, parts_for
 from gluon_kernels.ragged import size_of
-from gluon_kernels.shadow import load_scaled, request_parts, shadow_rows, stage_of, store_unscaled
-from gluon_kernels.steps import new_ring, step_rows, tiles_a_step
+from gluon_kernels.scales import load_scaled, store_unscaled
+from gluon_kernels.shadow import request_parts, shadow_rows
+from gluon_kernels.steps import new_ring, stage_of, step_rows, tiles_a_step
 from gluon_kernels.strided import Operands, Strides
 from gluon_kernels.update_tiles import locate_tile, tile_update
 

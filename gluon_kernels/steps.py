@@ -1,4 +1,7 @@
-"""What one step of a deep update multiplies. An operand has 128 bytes a row, at every precision:
+"""What one step of a deep update multiplies, and the ring of buffers in shared memory where steps wait their turn.
+
+A deep update is a long sum Σ L[i,k] L[j,k]ᵀ over finished columns: that of `hopper_update` or `split_update`, or the
+first part of `hopper_panel`. Its operands have 128 bytes a row, at every precision:
 
     PRECISION   columns     parts                               products
     "full"      32          high and low, from the shadow       three in fp16
@@ -15,6 +18,8 @@ from gluon_kernels.history import history_dtype, history_row, tiles_a_row
 from gluon_kernels.products import TILE, new_parts
 from gluon_kernels.shadow import shadow_rows
 
+ROW_BYTES = gl.constexpr(128)
+
 
 @gluon.constexpr_function
 def tiles_a_step(precision: str) -> int:
@@ -29,7 +34,7 @@ def new_ring(
     if PRECISION == "full":
         return new_parts(dtype, operands if dtype == gl.float64 else 2 * operands, height)
     else:
-        layout: gl.constexpr = gl.NVMMASharedLayout(128, history_dtype(PRECISION).primitive_bitwidth)
+        layout: gl.constexpr = gl.NVMMASharedLayout(ROW_BYTES, history_dtype(PRECISION).primitive_bitwidth)
         shape: gl.constexpr = [operands, height, tiles_a_step(PRECISION) * TILE]
         return gl.allocate_shared_memory(history_dtype(PRECISION), shape, layout)
 
@@ -41,3 +46,18 @@ def step_rows(member: gl.tensor, n: gl.tensor, i: gl.tensor, step: gl.tensor, PR
         return shadow_rows(member, n, i, step)
     else:
         return (history_row(member, n, i, step * tiles_a_step(PRECISION), PRECISION),)
+
+
+@gluon.jit
+def operand_at(ring: gl.shared_memory_descriptor, first: gl.tensor, PARTS: gl.constexpr) -> gl.tuple:
+    if PARTS == 1:
+        return (ring.index(first),)
+    else:
+        return ring.index(first), ring.index(first + 1)
+
+
+@gluon.jit
+def stage_of(ring: gl.shared_memory_descriptor, step: gl.tensor, PARTS: gl.constexpr = 2) -> gl.tuple:
+    """A step's buffers for each of the two operands, in a ring of 2 x PARTS buffers a stage."""
+    first = step % (ring.shape[0] // (2 * PARTS)) * (2 * PARTS)
+    return operand_at(ring, first, PARTS), operand_at(ring, first + PARTS, PARTS)

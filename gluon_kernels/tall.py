@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from gluon_kernels.compat import reinterpret
 from gluon_kernels.pivots import STRIP, factor_strip, minus_multiple, minus_products
 from gluon_kernels.products import TILE
-from gluon_kernels.registers import UNSWIZZLED, by_row, column_of, four_rows, side_by_side, swizzled
+from gluon_kernels.registers import UNSWIZZLED, by_row, column_of, four_rows, side_by_side
 
 
 @gluon.jit
@@ -78,9 +78,3 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
         for q in gl.static_range(STRIP):
             pivots = gl.where(lane == after - STRIP + q, strip_pivots[q], pivots)
     return side_by_side([column[:, None] for column in columns]), pivots
-
-
-@gluon.jit
-def relayout(block: gl.tensor, layout: gl.constexpr, BY_COLUMN: gl.constexpr) -> gl.tensor:
-    """`convert_layout` in one pass. The compiler's own saves shared memory, at the price of eight barriers."""
-    return gl.allocate_shared_memory(block.dtype, block.shape, swizzled(block.dtype, BY_COLUMN), block).load(layout)

@@ -21,10 +21,9 @@ from gluon_kernels.chains import HEADER, Flags, draw_link, top_of
 from gluon_kernels.compat import barrier
 from gluon_kernels.pivots import solve_rows
 from gluon_kernels.products import TILE, mma_layout, operand_layout, plus_unscaled
-from gluon_kernels.registers import BY_ROW, UNSWIZZLED, column_of, side_by_side
+from gluon_kernels.registers import BY_ROW, UNSWIZZLED, column_of, relayout, side_by_side
 from gluon_kernels.schedule import COUNTER_STRIDE, publish, wait_for
 from gluon_kernels.strided import Strides, coalesced, entries, indices, offsets, strides_of
-from gluon_kernels.tall import relayout
 from gluon_kernels.tiles import locate, request
 from gluon_kernels.vectors import diagonal_reciprocals
 
@@ -132,8 +131,8 @@ def tile_solve(
 
 
 def launch_tile_solve(
-    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, upper: bool, unit: bool, staircase: bool, flags: Flags,
-    cohort: int, chained: bool,
+    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, cohort: int, chained: bool,
+    *, upper: bool, unit: bool, staircase: bool,
 ) -> Launch:  # fmt: skip
     """Chains advance in cohorts, so that the part of X in use fits in L2."""
     batch, n, columns = X.shape

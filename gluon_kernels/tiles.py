@@ -27,7 +27,7 @@ def locate(
     BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor, left: gl.tensor, height: gl.tensor,
     width: gl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Coalesced."""
+    """`locate_in`, in the layout that coalesces."""
     layout: gl.constexpr = coalesced(HEIGHT, WIDTH, strides.lines_are_columns, strides.vector, gl.num_warps())
     return locate_in(layout, BASE, strides, member, top, left, height, width, HEIGHT, WIDTH)
 

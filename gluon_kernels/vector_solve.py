@@ -5,8 +5,7 @@ One warp owns 32 entries of x, one a lane:
     x[i] := T[i,i]⁻¹ (b[i] - Σ T[i,k] x[k])
 
 The tiles of T do not depend on anything, so they stream through a ring in shared memory well ahead of their use.
-Each x[k] comes by mail (see `mail`): a word is its own flag. A warp reads just the part of B that it will overwrite,
-so X may be B.
+Each x[k] comes by `vector_mail`. A warp reads just the part of B that it will overwrite, so X may be B.
 """
 
 import torch
@@ -17,50 +16,17 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
-from gluon_kernels.chains import HEADER, Flags, draw_link, top_of
+from gluon_kernels.chains import Flags, draw_link, top_of
 from gluon_kernels.compat import barrier
 from gluon_kernels.products import TILE
 from gluon_kernels.registers import BY_LANE, BY_ROW, swizzled
 from gluon_kernels.strided import Strides, entries, strides_of
 from gluon_kernels.tiles import locate, request
+from gluon_kernels.vector_mail import flags_for, mailbox, post, receive
 from gluon_kernels.vectors import diagonal_reciprocals, substitute
 
 STAGES = gl.constexpr(3)
 IN_EVERY_LANE = gl.constexpr(gl.SliceLayout(0, BY_ROW.value))
-
-
-@gluon.jit
-def mailbox(FLAGS: gl.tensor, chain: gl.tensor, link: gl.tensor, n: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    words = (FLAGS + HEADER).to(gl.pointer_type(gl.uint64 if dtype == gl.float64 else gl.uint32), bitcast=True)
-    return words + (chain.to(gl.int64) * (gl.cdiv(n, TILE) - 1) + link) * TILE + gl.arange(0, TILE, BY_LANE)
-
-
-@gluon.jit
-def store_word(pointers: gl.tensor, words: gl.tensor) -> None:
-    """A store that may race with a load, like `mail.store_relaxed`."""
-    if words.dtype == gl.uint64:
-        gl.inline_asm_elementwise(
-            "st.relaxed.gpu.global.b64 [$1], $2;", "=r,l,l", [pointers, words], gl.int32, False, 1
-        )
-    else:
-        gl.inline_asm_elementwise(
-            "st.relaxed.gpu.global.b32 [$1], $2;", "=r,l,r", [pointers, words], gl.int32, False, 1
-        )
-
-
-@gluon.jit
-def post(BOX: gl.tensor, x: gl.tensor) -> None:
-    """An empty word is 0, so a value travels as its bits plus one. Only a NaN would wrap, and it stays a NaN."""
-    words = x.to(BOX.dtype.element_ty, bitcast=True)
-    store_word(BOX, gl.maximum(words + 1, words))
-
-
-@gluon.jit
-def receive(BOX: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    words = gl.load(BOX, volatile=True)
-    while gl.max((words == 0).to(gl.int32), 0) != 0:
-        words = gl.load(BOX, volatile=True)
-    return (words - 1).to(dtype, bitcast=True)
 
 
 @gluon.jit
@@ -119,11 +85,11 @@ def vector_solve(
 
 
 def launch_vector_solve(
-    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, upper: bool, unit: bool, flags: Flags, chained: bool
+    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, chained: bool, *, upper: bool, unit: bool
 ) -> Launch:
     batch, n, columns = X.shape
     chains, links = batch * columns, triton.cdiv(n, TILE.value)
-    mail = flags.take(chains * (links - 1) * TILE.value * T.element_size() // 4) if links > 1 else None
+    mail = flags.take(flags_for(chains, links, T.element_size())) if links > 1 else None
     matrices = dict(T=T, t=strides_of(T, vectors=True), B=B, b=B.stride(), X=X, x=X.stride(), FLAGS=mail)
     numbers = dict(chains=chains, n=n, columns=columns, unit=int(unit), UPPER=upper, num_warps=1)
     return vector_solve, chains * links, matrices | numbers | chaining(chained)

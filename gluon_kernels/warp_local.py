@@ -1,4 +1,4 @@
-"""`eight_q4`, `four_q4` and `two_q4_64`: whole matrices in the registers of one warp.
+"""`eight_q4`, `four_q4` and `two_q4_64`:  L := chol(A)  for whole matrices in the registers of one warp.
 
 A CTA is one warp. It factors eight matrices of n <= 16 with G = 4 lanes each, four of n <= 32 with G = 8, or two of
 n <= 64 with G = 16. A matrix is cut into at most four block rows ("q4"), and lane g of its group holds row g of each:
@@ -8,6 +8,7 @@ n <= 64 with G = 16. A matrix is cut into at most four block rows ("q4"), and la
     rows 2G .. 3G-1    B20  B21  B22
     rows 3G .. 4G-1    B30  B31  B32  B33
 
+For each block column k in turn,  Bkk := chol(Bkk),  Bik := Bik Bkk⁻ᵀ  and  Bij := Bij - Bik Bjkᵀ  for i >= j > k.
 Nothing waits for another warp. All loads precede the first store, so the factor may overwrite the source.
 """
 

@@ -8,10 +8,10 @@ import sys
 import torch
 
 from dispatch import capabilities, probe, survey
+from dispatch.configs import GluonConfig, SolveConfig
 from dispatch.problem import plain_problem
 from dispatch.routes import ROUTES
 from dispatch.system import System, plain_system
-from dispatch.tuning import GluonConfig, SolveConfig
 
 
 def at_odd_sizes(sample):

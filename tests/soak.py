@@ -45,6 +45,13 @@ class Case(NamedTuple):
     row: int
 
 
+class Outcome(NamedTuple):
+    result: torch.Tensor | None
+    info: torch.Tensor | None
+    error: str | None
+    arithmetic: str | None
+
+
 def draw_case(seed):
     draw = random.Random(seed)
 
@@ -55,12 +62,12 @@ def draw_case(seed):
     dtype = torch.float32 if op == "reduced" else draw.choice([torch.float32, torch.float64])
     n = spread(129 if op == "reduced" else 1, 300 if tier == "triton" else 1200)
     batch = spread(1, max(1, min(5000, (1 << 20) // n**2)))
-    if GPU and tier == "gluon" and seed % 25 == 1:  # enough work for the kernels of large problems
+    if GPU and seed % 25 == 1:  # enough work for the kernels of large problems
         n = spread(400, 4500)
         batch = (1 << 25) // n**2 + 1
-    if GPU and seed % 1000 == 501:
+    if GPU and seed % 250 == 126:  # and for fp8
         op, dtype, batch, n = "reduced", torch.float32, 1, spread(10400, 14000)
-    plain = op in ("ragged", "reduced", "logdet") or tier == "triton"
+    plain = op in ("ragged", "reduced", "logdet")
     layout, upper = ("rows", False) if plain else (draw.choice(LAYOUTS), draw.random() < 0.3)
     fault = draw.choice([None, None, None, math.nan, -1.0])
     where = draw.randrange(batch), draw.randrange(n)
@@ -90,14 +97,15 @@ def inputs_for(case):
 
 
 def call(case, A, B, sizes):
-    """The results as a tuple, or the text of the error."""
-    tier, upper = case.tier if GPU else "torch", case.upper
+    """A factorization that will raise gets an `out`, where its other members can still be checked."""
+    tier, upper, error = case.tier if GPU else "torch", case.upper, None
+    out = A.new_empty(A.shape) if case.fault is not None and case.op in ("cholesky", "reduced") else None
     calls = {
-        "cholesky": lambda: dispatch.cholesky(A, upper=upper),
+        "cholesky": lambda: dispatch.cholesky(A, upper=upper, out=out),
         "cholesky_ex": lambda: dispatch.cholesky_ex(A, upper=upper),
         "in place": lambda: dispatch.cholesky_ex(work := placed(A, case.layout), upper=upper, out=(work, sizes.int())),
         "ragged": lambda: dispatch.cholesky_ex(A, sizes=sizes),
-        "reduced": lambda: dispatch.cholesky(A, precision="coarse"),
+        "reduced": lambda: dispatch.cholesky(A, precision="coarse", out=out),
         "solve_triangular": lambda: dispatch.solve_triangular(A, B, upper=upper),
         "cholesky_solve": lambda: dispatch.cholesky_solve(B, A, upper),
         "cholesky_inverse": lambda: dispatch.cholesky_inverse(A, upper),
@@ -107,10 +115,11 @@ def call(case, A, B, sizes):
     with dispatch.use_tier(tier):
         try:
             result = calls[case.op]()
-        except torch.linalg.LinAlgError as error:
-            result = str(error)
-    assert dispatch.last_record().tier == tier
-    return (result,) if isinstance(result, torch.Tensor) else result
+        except torch.linalg.LinAlgError as raised:
+            result, error = out, str(raised)
+    record = dispatch.last_record()
+    assert record.tier == tier
+    return Outcome(*(result if isinstance(result, tuple) else (result, None)), error, record.details.get("arithmetic"))
 
 
 def good_members(case, sizes):
@@ -120,21 +129,22 @@ def good_members(case, sizes):
     return good
 
 
-def check(case, A, B, sizes, results):
+def check(case, A, B, sizes, outcome):
     good, identity = good_members(case, sizes), torch.eye(case.n, dtype=case.dtype, device=DEVICE)
     if case.fault is not None and case.op in ("cholesky", "reduced", "logdet"):
-        assert f"element {case.member})" in results
-        assert f"order {case.row + 1} is" in results
+        assert f"element {case.member})" in outcome.error
+        assert f"order {case.row + 1} is" in outcome.error
+    else:
+        assert outcome.error is None
+    if outcome.info is not None:
+        assert torch.equal(outcome.info, ~good * (case.row + 1))
+    if outcome.result is None or not good.any():
         return
-    if len(results) == 2:
-        assert torch.equal(results[1], ~good * (case.row + 1))
     if case.op == "ragged":
         A = A.where(within(sizes, case.n), identity)
-    A, B, result = A[good], B[good], results[0][good]
-    if len(A) == 0:
-        return
-    if case.op == "reduced":
-        assert_reduced(A, result, "coarse" if case.n >= 4096 else "fast")
+    A, B, result = A[good], B[good], outcome.result[good]
+    if outcome.arithmetic in ("fast", "coarse"):
+        assert_reduced(A, result, outcome.arithmetic)
     elif case.op in FACTORS:
         assert_factor(A, result.mT if case.upper else result)
     elif case.op == "logdet":
@@ -149,14 +159,13 @@ def check(case, A, B, sizes, results):
         assert_solution(M, result, B, theirs)
 
 
-def fingerprint(case, sizes, results):
+def fingerprint(case, sizes, outcome):
     """A weighted sum of all bits. A failed member's are left out, since they are promised to mean nothing."""
-    if isinstance(results, str):
-        return results
-    words = torch.cat(
-        [each.flatten().view(torch.int32) for each in (results[0][good_members(case, sizes)], *results[1:])]
-    )
-    return (words * (2 * torch.arange(len(words), device=DEVICE) + 1)).sum().item()
+    if outcome.result is None:
+        return outcome.error
+    parts = [outcome.result[good_members(case, sizes)], *([] if outcome.info is None else [outcome.info])]
+    words = torch.cat([each.flatten().view(torch.int32) for each in parts])
+    return outcome.error, (words * (2 * torch.arange(len(words), device=DEVICE) + 1)).sum().item()
 
 
 @contextmanager
@@ -200,8 +209,8 @@ def run_round(cases, threads, streams, known):
         try:
             if case.seed not in known:
                 check(case, *inputs[case], everyones[0][case])
-            for results in everyones:
-                found = fingerprint(case, inputs[case][2], results[case])
+            for outcomes in everyones:
+                found = fingerprint(case, inputs[case][2], outcomes[case])
                 assert known.setdefault(case.seed, found) == found, "the bits differ"
         except Exception as error:
             error.add_note(str(case))

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import dispatch
-from dispatch import capabilities, drop_in, plans, precision, runners, solve_plans, tuning
+from dispatch import capabilities, configs, drop_in, plans, precision, runners, selection, solve_plans, tuning
 from dispatch.capabilities import Capabilities
+from dispatch.configs import GluonConfig, SolveConfig, TritonConfig
 from dispatch.precision import Least, Thresholds
-from dispatch.tuning import GluonConfig, SolveConfig, TritonConfig
 from tools import matrices
 
 GPU = torch.cuda.is_available()
@@ -37,7 +37,7 @@ def clear_caches():
     plans.plan_for.cache_clear()
     solve_plans.plan_for.cache_clear()
     drop_in.plan_for.cache_clear()
-    plans.warn_once.cache_clear()
+    selection.warn_once.cache_clear()
     tuning.entries_for.cache_clear()
 
 
@@ -63,7 +63,7 @@ def running(tier, config=None):
             stack.enter_context(mock.patch.object(runners, "native_runner", runners.interpreted_runner))
             stack.enter_context(mock.patch.object(gluon_on_cpu.GluonJITFunction, "run", gluon_on_cpu.run))
         if isinstance(config, SolveConfig):
-            stack.enter_context(mock.patch.object(tuning, "solve_config", lambda: config))
+            stack.enter_context(mock.patch.object(configs, "solve_config", lambda: config))
         elif config is not None:
             tuned = tuning.config_for
 
@@ -188,7 +188,7 @@ class ReducedRoute(Route):
 
     @contextmanager
     def running(self):
-        if self.label.startswith("coarse") and SM not in precision.NATIVE_FP8:
+        if self.label.startswith("coarse") and SM not in capabilities.NATIVE_FP8:
             pytest.skip("this GPU has no fp8")
         with reduced_at_any_size(), super().running() as records:
             yield records

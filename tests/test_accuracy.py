@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.tuning import TritonConfig
+from dispatch.configs import TritonConfig
 from tests.support import (
     DEVICE,
     GPU,

@@ -8,10 +8,10 @@ import torch
 from dispatch import tuning
 from dispatch.capabilities import Capabilities
 from dispatch.compiler import variant_of
+from dispatch.configs import SolveConfig
 from dispatch.problem import plain_problem
 from dispatch.survey import Sample, distinct_jobs
 from dispatch.system import plain_system
-from dispatch.tuning import SolveConfig
 from tests.support import python
 
 EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_q4_128", "prepare", "ryuko_panel", "split_update"}

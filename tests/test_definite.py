@@ -1,13 +1,17 @@
 """`solve`, `solve_ex` and `logdet`, which factor on the way."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 
 import dispatch
-from dispatch import runners, solve_plans
+from dispatch import solve_plans
 from dispatch.capabilities import Capabilities
+from dispatch.configs import SolveConfig
+from dispatch.program import scratch_of
 from dispatch.system import plain_system
-from dispatch.tuning import SolveConfig
 from tests.support import DEVICE, FUSED_ROUTES, SolveRoute, assert_solution, each, in_both_dtypes, normal, running, spd
 from tools.matrices import FAMILIES, residual
 
@@ -45,7 +49,7 @@ def test_up_to_order_64_is_one_launch_that_stores_no_factor(tier, dtype):
         for op, columns in (("solve", 1), ("solve", 1000), ("logdet", None)):
             system = plain_system(op, 3, n, columns, dtype, torch.device("meta"))
             program = solve_plans.program_for(tier, system, Capabilities("cuda", "sm_90"), SolveConfig())
-            assert (len(program.launches), runners.scratch_of(program)) == (1, {})
+            assert (len(program.launches), scratch_of(program)) == (1, {})
             results = [each.shape for each in program.operands[program.results]]
             assert results == [(3, n, columns) if columns else (3,), (3,)]
 
@@ -70,9 +74,21 @@ def test_info_is_the_factorizations_and_the_others_are_solved(route):
 
 
 @each(FUSED_ROUTES)
-def test_any_strides(route):
-    A, L, B = route.system()
-    buffer = A.new_full((3, route.n + 1, route.n + 2), NAN)
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_extreme_scales(route, sign):
+    A, B = route.spd(batch=1) + torch.eye(route.n, device=DEVICE), normal(1, route.n, route.columns, dtype=route.dtype)
+    scale = 2.0 ** (sign * (105 if route.dtype == torch.float32 else 900))
+    with route.running():
+        X, logarithm = dispatch.solve(A * scale, B * scale), dispatch.logdet(A * scale)
+    assert_solution(A, X, B, torch.cholesky_solve(B, torch.linalg.cholesky(A)))
+    torch.testing.assert_close(logarithm, A.logdet() + route.n * math.log(scale))
+
+
+@each(FUSED_ROUTES)
+def test_any_strides_among_nan(route):
+    n = (route.n - 1) | 1
+    A, L, B = replace(route, n=n).system(batch=3)
+    buffer = A.new_full((4, n + 1, n + 2), NAN)
     corner = buffer[1:, 1:, 1:-1].mT.copy_(A)
     with route.running():
         X = dispatch.solve(corner, B.mT.contiguous().mT)

@@ -123,7 +123,7 @@ def test_a_gradient_summed_over_very_many_columns():
 @pytest.mark.parametrize("part", ["whole", "lower", "mirrored"])
 @pytest.mark.parametrize("tier, n", [("triton", 5), ("triton", 36), ("gluon", 132)])
 def test_each_part_of_a_product(part, tier, n):
-    from dispatch.tuning import SolveConfig
+    from dispatch.configs import SolveConfig
 
     A, B = normal(2, n, n + 3), normal(2, n + 3, n, seed=1)
     with running(tier, SolveConfig(large_entries=0, large_depth=0)):

@@ -65,10 +65,12 @@ def test_a_pivot_must_be_normal(route):
 
 
 @TIERS
-def test_smallest_cases(tier):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_smallest_cases(tier, dtype):
+    ones = torch.ones(1, 2, 2, dtype=dtype, device=DEVICE)
     with running(tier):
-        assert dispatch.cholesky_ex(torch.full((2, 2), NAN, device=DEVICE)).info.item() == 1
-        assert dispatch.cholesky_ex(torch.ones(1, 2, 2, device=DEVICE)).info.tolist() == [2]
+        assert dispatch.cholesky_ex(ones[0] * NAN).info.item() == 1
+        assert dispatch.cholesky_ex(ones).info.tolist() == [2]
 
 
 @TIERS

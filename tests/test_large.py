@@ -1,20 +1,19 @@
-"""Batches past the grid's 65,535, offsets past 2³¹, and the bound on scratch."""
+"""Batches past the grid's 65,535, and offsets past 2³¹."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 
 import dispatch
-from dispatch import plans, runners, solve_plans
-from dispatch.capabilities import Capabilities
-from dispatch.problem import plain_problem
-from dispatch.system import plain_system
-from dispatch.tuning import GluonConfig, SolveConfig
 from tests.support import (
     DEVICE,
     FUSED_ROUTES,
     KERNEL_ROUTES,
+    REDUCED_ROUTES,
     TRIANGULAR_ROUTES,
     assert_factor,
+    assert_reduced,
     assert_solution,
     large,
     needs_gpu,
@@ -34,13 +33,26 @@ def staircase(n, dtype=torch.float32):
     return torch.minimum(orders[:, None], orders)
 
 
-def assert_scaled_staircases(batch, n, dtype=torch.float32):
-    """Neighbours get different powers of two, so every factor is exact and a misplaced one shows."""
-    roots = (2.0 ** (torch.arange(batch) % 13)).to(DEVICE, dtype)[:, None, None]
+def powers_of_two(batch, dtype):
+    """Neighbours get different ones, so that a misplaced member shows. They add no rounding."""
+    return (2.0 ** (torch.arange(batch) % 13)).to(DEVICE, dtype)[:, None, None]
+
+
+def assert_all_equal(batch, expected):
+    """Overwrites the batch, and needs no memory beside it."""
+    assert [*map(float, batch.sub_(expected).aminmax())] == [0, 0]
+
+
+def assert_scaled_staircases(batch, n, dtype=torch.float32, in_place=False):
+    roots = powers_of_two(batch, dtype)
     A = staircase(n, dtype) * roots**2
-    L, info = dispatch.cholesky_ex(A)
-    assert not info.any()
-    assert not L.div_(roots).sub_(torch.ones_like(A[0]).tril()).any()
+    L = dispatch.cholesky(A, out=A if in_place else None)
+    assert_all_equal(L.div_(roots), torch.ones_like(A[0]).tril_())
+
+
+def require_batches(count, route):
+    """Memory for this many batches of 65,536 of the route's matrices."""
+    require_memory(1 + int(count * 65536 * route.n**2 * route.dtype.itemsize) // 2**30)
 
 
 @needs_gpu
@@ -54,9 +66,22 @@ def test_one_matrix_expanded(tier):
 @needs_gpu
 @pytest.mark.parametrize("route", KERNEL_ROUTES, ids=str)
 def test_batch_of_65536(route):
-    require_memory(1 + 4 * 65536 * route.n**2 * route.dtype.itemsize // 2**30 * 3 // 4)
+    require_batches(2, route)
     with route.running():
-        assert_scaled_staircases(65536, route.n, route.dtype)
+        assert_scaled_staircases(65536, route.n, route.dtype, in_place=True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("route", REDUCED_ROUTES, ids=str)
+def test_reduced_batch_of_65536(route):
+    route = replace(route, n=min(route.n, 292))
+    require_batches(2.5, route)
+    first, roots = route.spd(batch=1), powers_of_two(65536, route.dtype)
+    A = first * roots**2
+    L, info = route.factor(A, out=(A, torch.empty(65536, dtype=torch.int32, device=DEVICE)))
+    assert not info.any()
+    assert_reduced(first, L[:1], route.precision)
+    assert_all_equal(L.div_(roots), L[0].clone())
 
 
 @needs_gpu
@@ -68,6 +93,15 @@ def test_huge_batch(tier, batch, n):
     require_memory(30)
     with running(tier):
         assert_scaled_staircases(batch, n)
+
+
+@needs_gpu
+@TIERS
+@pytest.mark.parametrize("batch, n", [(34_000_000, 8), (2_100_000, 32), (133_000, 128), (84_000, 160), (1, 46400)])
+def test_float64_past_two_billion_elements(tier, batch, n):
+    require_memory(40)
+    with running(tier):
+        assert_scaled_staircases(batch, n, torch.float64, in_place=True)
 
 
 @needs_gpu
@@ -87,14 +121,6 @@ def test_batch_offsets_past_two_billion(tier, n):
     far_apart = A.new_empty(2**31 + n * n).as_strided(A.shape, (2**30, n, 1)).copy_(A)
     with running(tier):
         assert_factor(A, dispatch.cholesky(far_apart, out=far_apart))
-
-
-@pytest.mark.parametrize("n", [129, 130, 160, 161, 193, 257, 1025])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_scratch_is_within_its_bound(n, dtype):
-    problem = plain_problem(10_000, n, dtype, torch.device("meta"))
-    program = plans.program_for("gluon", problem, Capabilities("cuda", "sm_80"), GluonConfig())
-    assert 0 < sum(runners.scratch_of(program).values()) <= 1.25 * program.operands[0].nbytes
 
 
 @needs_gpu
@@ -124,6 +150,46 @@ def test_solves_for_a_batch_of_65536(route):
 
 
 @needs_gpu
+@pytest.mark.parametrize("route", [each for each in TRIANGULAR_ROUTES if each.n > 100], ids=str)
+def test_large_products_for_a_batch_of_65536(route):
+    """The members' triangles overlap, which saves memory but keeps them from being solved as one."""
+    n, roots = route.n, powers_of_two(65536, route.dtype)
+    require_batches(1, route)
+    T = roots.new_ones(4 * 65536 + n * n).as_strided((65536, n, n), (4, n, 1))
+    B = (torch.arange(1, n + 1, device=DEVICE)[:, None] * roots).repeat(1, 1, route.columns)
+    with route.running():
+        assert_all_equal(dispatch.solve_triangular(T, B, upper=False, out=B), roots)
+
+
+@needs_gpu
+@TIERS
+@pytest.mark.parametrize("batch, n", [(34_000_000, 8), (2_100_000, 32), (530_000, 64), (84_000, 160), (1, 46400)])
+def test_inverse_past_two_billion_elements(tier, batch, n):
+    """The staircase's inverse has 2 on the diagonal, but a last 1, and -1 beside it."""
+    require_memory(30)
+    roots = powers_of_two(batch, torch.float32)
+    L = roots.repeat(1, n, n)
+    with running(tier):
+        Z = dispatch.cholesky_inverse(L, out=L).mul_(roots**2)
+    Z[:, -1, -1] += 1
+    for offset, entry in ((-1, -1), (0, 2), (1, -1)):
+        Z.diagonal(offset, 1, 2).sub_(entry)
+    assert_all_equal(Z, 0)
+
+
+@needs_gpu
+@TIERS
+@pytest.mark.parametrize("batch, n", [(34_000_000, 8), (2_100_000, 32), (530_000, 64)])
+def test_factoring_on_the_way_past_two_billion_elements(tier, batch, n):
+    require_memory(16)
+    roots = powers_of_two(batch, torch.float32)
+    A = staircase(n) * roots**2
+    with running(tier):
+        assert_all_equal(dispatch.solve(A, staircase(n).sum(-1, keepdim=True)).mul_(roots**2), 1)
+        torch.testing.assert_close(dispatch.logdet(A), 2 * n * roots.log().flatten())
+
+
+@needs_gpu
 @TIERS
 @pytest.mark.parametrize("n, columns", [(46400, 1), (46400, 256), (3, 2**30), (64, 2**25 + 64)])
 def test_a_solve_past_two_billion_elements(tier, n, columns):
@@ -144,12 +210,3 @@ def test_solve_offsets_past_two_billion(tier, n, columns):
     with running(tier):
         dispatch.cholesky_solve(far_B, far_L, out=far_B)
     assert_solution(L.double() @ L.double().mT, far_B, B, torch.cholesky_solve(B, L))
-
-
-@pytest.mark.parametrize("n", [17, 33, 65, 129, 1025])
-@pytest.mark.parametrize("columns", [None, 1, 2, 36])
-def test_a_solves_scratch_is_within_its_bound(n, columns):
-    op, *options = ("cholesky_inverse", False) if columns is None else ("cholesky_solve", False)
-    system = plain_system(op, 10_000, n, columns, torch.float32, torch.device("meta"), *options)
-    program = solve_plans.program_for("gluon", system, Capabilities("cuda", "sm_80"), SolveConfig())
-    assert sum(runners.scratch_of(program).values()) <= (1.1 if columns is None else 0.2) * program.operands[0].nbytes

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from dispatch import compiler, plans, runners
-from dispatch.blocked import is_descriptor
 from dispatch.capabilities import Capabilities
 from dispatch.problem import plain_problem
-from dispatch.runners import Program, memory_of
+from dispatch.program import Program, is_descriptor, memory_of, scratch_of
 from tests.support import narrow, python
 
 H100 = Capabilities("cuda", "sm_90", triton=(3, 6))
@@ -73,7 +72,7 @@ def test_each_call_launches_with_its_own_addresses(driver, triton, triton_scratc
                     assert value == planned[name]
 
         end, scratch = driver.tensors[-1].data_ptr(), driver.tensors[-1]
-        for memory, size in runners.scratch_of(program).items():
+        for memory, size in scratch_of(program).items():
             assert addresses[memory] >= end
             assert addresses[memory] % 16 == 0
             end = addresses[memory] + size
@@ -85,7 +84,9 @@ def test_a_view_is_launched_with_its_own_address(driver):
 
     T, B = torch.empty(1, 9, 9, device="meta")[:, 1:, 1:], torch.empty(1, 8, 5, device="meta")
     scratch = torch.empty(1, 8, 5, device="meta")
-    launch = launch_vector_solve(T[:, 4:, 4:], B[:, 4:], scratch[:, 4:], False, False, flags=None, chained=False)
+    launch = launch_vector_solve(
+        T[:, 4:, 4:], B[:, 4:], scratch[:, 4:], flags=None, chained=False, upper=False, unit=False
+    )
     real = torch.empty(1, 9, 9)[:, 1:, 1:], torch.empty(1, 8, 5)
     runners.native_runner(Program([launch], [T, B], slice(1, 2)), PROBLEM.device, H100)(*real)
     expected = real[0][:, 4:, 4:].data_ptr(), real[1][:, 4:].data_ptr(), driver.tensors[-1].data_ptr() + 4 * 5 * 4

@@ -7,7 +7,7 @@ import torch
 
 import dispatch
 from dispatch import checks
-from tests.support import DEVICE, ROUTES, assert_factor, each, running, spd
+from tests.support import DEVICE, ROUTES, assert_factor, assert_reduced, each, reduced_at_any_size, running, spd
 
 NAN = float("nan")
 
@@ -84,6 +84,18 @@ def test_nothing_outside_is_read_or_written(route):
 
 
 @each(ROUTES)
+def test_nothing_outside_an_aligned_view_is_written(route):
+    """The strides would allow wide accesses, but the last of a row would cross its end."""
+    n = (route.n - 1) | 1
+    A, buffer = replace(route, n=n).spd(batch=3), torch.full((4, 320, 320), NAN, dtype=route.dtype, device=DEVICE)
+    view = buffer[:3, :n, :n].copy_(A)
+    buffer[:3, :n, n] = buffer[:3, n, :n] = 7
+    with route.running():
+        assert_factor(A, dispatch.cholesky(view, out=view))
+    assert ((buffer == 7).sum(), buffer.isnan().sum()) == (6 * n, buffer.numel() - A.numel() - 6 * n)
+
+
+@each(ROUTES)
 def test_a_given_info_is_overwritten_and_autograd_is_told(route):
     A = route.spd(batch=3)
     A[1, 4, 4] = -1
@@ -126,6 +138,20 @@ class TestAwkwardOut:
         work = A.clone()
         with running(tier):
             assert_factor(A, *dispatch.cholesky_ex(work, out=(torch.empty_like(A), work.view(torch.int32)[0, 0, :2])))
+
+    @pytest.mark.parametrize("in_place", [False, True])
+    @pytest.mark.parametrize("options", [{}, dict(precision="fast", check_errors=True)], ids=["full", "may redo"])
+    def test_info_may_lie_beside_the_factor_but_not_in_it(self, tier, in_place, options):
+        A = spd("wishart", 2, 132 if tier == "gluon" else 36)
+        buffer = torch.cat([A, A[:1]])
+        source, words = buffer[:2] if in_place else A, buffer.view(torch.int32).flatten()
+        with running(tier), reduced_at_any_size():
+            with pytest.raises(RuntimeError, match="info lies in the memory of its factor. Pass a separate"):
+                dispatch.cholesky_ex(source, out=(buffer[:2], words[A.numel() - 1 :][:2]), **options)
+            assert torch.equal(buffer[:2], A)
+            L, info = dispatch.cholesky_ex(source, out=(buffer[:2], words[A.numel() :][:2]), **options)
+        assert info.tolist() == [0, 0]
+        assert_reduced(A, L, "fast") if options else assert_factor(A, L)
 
     def test_empty_out_is_resized(self, tier):
         A = spd("wishart", 2, 12)

@@ -7,10 +7,10 @@ import torch
 import dispatch
 from dispatch import plans, solve_plans
 from dispatch.capabilities import Capabilities
+from dispatch.configs import CONFIGS, SolveConfig
 from dispatch.limits import MOST_ENTRIES, MOST_VECTORS, check_limits
 from dispatch.problem import plain_problem
 from dispatch.system import plain_system
-from dispatch.tuning import GluonConfig, SolveConfig
 from gluon_kernels import history, schedule, shadow
 from tests.gluon_on_cpu import translate, value
 from tests.support import DEVICE, assert_factor, large, needs_gpu, normal, require_memory, running, spd
@@ -54,16 +54,17 @@ def test_a_deep_product_is_within_the_limits():
 
 
 @pytest.mark.parametrize("n", [1, 5, 9, 17, 33, 129, 257, 1025, LARGEST_ORDER])
-def test_at_the_limits_every_grid_fits(n):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@TIERS
+def test_at_the_limits_every_grid_fits(tier, dtype, n):
     batch = min(MOST_VECTORS, MOST_ENTRIES // n**2)
-    tasks = [plain_problem(batch, n, torch.float32, META)]
-    tasks += [plain_system("cholesky_inverse", batch, n, None, torch.float32, META, False)]
+    tasks = [plain_problem(batch, n, dtype, META), plain_system("cholesky_inverse", batch, n, None, dtype, META, False)]
     for members, columns in ((batch, 1), (1, min(MOST_VECTORS, MOST_ENTRIES // n))):
-        tasks.append(plain_system("cholesky_solve", members, n, columns, torch.float32, META, False))
-    for task in tasks:
+        tasks.append(plain_system("cholesky_solve", members, n, columns, dtype, META, False))
+    for task in tasks[: 1 if (tier, n) == ("triton", LARGEST_ORDER) else None]:  # each takes seconds to list
         check_limits(task)
-        module, config = (plans, GluonConfig()) if task is tasks[0] else (solve_plans, SolveConfig())
-        assert max(programs for _, programs, _ in module.program_for("gluon", task, H100, config).launches) < 2**31
+        module, config = (plans, CONFIGS[tier]()) if task is tasks[0] else (solve_plans, SolveConfig())
+        assert max(programs for _, programs, _ in module.program_for(tier, task, H100, config).launches) < 2**31
 
 
 @pytest.mark.parametrize("n", [129, 161, 4097, LARGEST_ORDER])
@@ -106,6 +107,7 @@ def test_the_largest_batch(tier):
         lambda A, B: dispatch.cholesky(A, out=A, precision="fast"),
         lambda A, B: dispatch.cholesky(A, out=A.mT, tier="triton"),
         lambda A, B: dispatch.cholesky_inverse(A, out=A),
+        lambda A, B: dispatch.cholesky_solve(A, A[:1], out=A),
         lambda A, B: dispatch.solve(A, B),
         lambda A, B: dispatch.logdet(A),
     ],

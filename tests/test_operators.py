@@ -90,15 +90,17 @@ def test_dynamic_shapes_compile_once_for_each_side_of_order_64():
 
 @BACKENDS
 @pytest.mark.parametrize("call", [dispatch.cholesky, dispatch.logdet, lambda A: dispatch.solve(A, A)])
-def test_an_indefinite_matrix_raises_even_if_the_result_is_unused(backend, call):
+@pytest.mark.parametrize("tier", ["gluon", "triton", "torch"])
+def test_an_indefinite_matrix_raises_even_if_the_result_is_unused(backend, call, tier):
     def check_only(A):
         call(A)
         return A + 1
 
     compiled = torch.compile(check_only, fullgraph=True, backend=backend)
-    assert compiled(torch.eye(2, device=DEVICE)).sum() == 6
-    with pytest.raises(torch.linalg.LinAlgError, match="order 2 is not positive-definite"):
-        compiled(torch.tensor([[1.0, 2], [2, 1]], device=DEVICE))
+    with running(tier):
+        assert compiled(torch.eye(2, device=DEVICE)).sum() == 6
+        with pytest.raises(torch.linalg.LinAlgError, match="order 2 is not positive-definite"):
+            compiled(torch.tensor([[1.0, 2], [2, 1]], device=DEVICE))
 
 
 def test_compiled_code_follows_use_tier():

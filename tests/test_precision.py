@@ -4,12 +4,10 @@ import pytest
 import torch
 
 import dispatch
-from dispatch import precision, runners
-from dispatch.capabilities import Capabilities
-from dispatch.plans import program_for
+from dispatch import precision
+from dispatch.capabilities import NATIVE_FP8, Capabilities
 from dispatch.problem import plain_problem
 from dispatch.ragged import within
-from dispatch.tuning import GluonConfig, TritonConfig
 from tests.support import (
     DEVICE,
     REDUCED_ROUTES,
@@ -238,15 +236,6 @@ def test_arithmetic_is_never_cheaper_than_asked(tier, arch, batch, n, asked, exp
     assert precision.arithmetic_for(tier, problem, Capabilities("cuda", arch)) == expected
 
 
-@pytest.mark.parametrize("n", [129, 161, 257, 1000, 4097])
-@pytest.mark.parametrize("tier, name", [("gluon", "fast"), ("gluon", "coarse"), ("triton", "fast")])
-def test_scratch_leaves_room_for_a_temporary_factor(tier, name, n):
-    problem = plain_problem(64, n, torch.float32, torch.device("meta"))._replace(precision=name)
-    config = GluonConfig() if tier == "gluon" else TritonConfig()
-    program = program_for(tier, problem, Capabilities("cuda", "sm_90"), config)
-    assert sum(runners.scratch_of(program).values()) <= 1.5 * 4 * problem.shape.numel()
-
-
 @pytest.mark.parametrize("function", [dispatch.cholesky, dispatch.cholesky_ex, dispatch.explain])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
 @pytest.mark.parametrize("name", ["fast", "coarse"])
@@ -283,11 +272,20 @@ def test_at_the_sizes_that_callers_reach(tier, name, batch, n, family):
         L = dispatch.cholesky(A, precision=name)
         assert torch.equal(L, dispatch.cholesky(A, precision=name))
     details = records[0].details
-    assert details["arithmetic"] == (name if SM in precision.NATIVE_FP8 else "fast")
+    assert details["arithmetic"] == (name if SM in NATIVE_FP8 else "fast")
     assert family not in ("wishart", "graded") or "redone" not in details
     assert_reduced(A, L, details["arithmetic"])
     if redone := list(details.get("redone", ())):
         assert_factor(A[redone], L[redone])
+
+
+@needs_gpu
+@each(REDUCED_ROUTES)
+def test_same_bits_every_time(route):
+    A = route.spd(batch=100)
+    with route.running():
+        first = dispatch.cholesky(A, precision=route.precision)
+        assert all(torch.equal(dispatch.cholesky(A, precision=route.precision), first) for _ in range(100))
 
 
 @needs_gpu

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import dispatch
 from dispatch.ragged import within
-from tests.support import DEVICE, assert_factor, assert_solution, normal, running, spd
+from tests.support import DEVICE, assert_factor, assert_solution, in_blocks, narrow, normal, running, spd
 
 # The interpreter that runs the portable tier without a GPU is slow.
 LARGEST = {"gluon": 200, "triton": 40}
@@ -50,9 +50,22 @@ def only_triangle(A, upper):
 @quick
 @given(data=st.data(), dtype=dtypes, batch=batches, upper=st.booleans(), ragged=st.booleans())
 def test_factor_and_info_are_torchs(tier, data, dtype, batch, upper, ragged):
-    n, count = data.draw(orders(tier)), math.prod(batch)
+    assert_as_torch(running(tier), data, data.draw(orders(tier)), dtype, batch, upper, ragged)
+
+
+@settings(quick, max_examples=12)
+@given(data=st.data(), dtype=dtypes, n=st.integers(257, 330), upper=st.booleans(), ragged=st.booleans())
+def test_so_are_those_of_the_kernels_for_large_problems(data, dtype, n, upper, ragged):
+    config = data.draw(st.sampled_from([narrow(), narrow(hopper_depth=1000), in_blocks(), in_blocks(block_width=256)]))
+    assert_as_torch(running("gluon", config), data, n, dtype, (2,), upper, ragged)
+
+
+def assert_as_torch(setting, data, n, dtype, batch, upper, ragged):
+    count = math.prod(batch)
     A, rows = definite(batch, n, dtype), st.integers(0, n - 1)
-    faults = st.tuples(st.integers(0, max(0, count - 1)), rows, rows, st.sampled_from([-1e4, math.nan, -math.inf]))
+    faults = st.tuples(
+        st.integers(0, max(0, count - 1)), rows, rows, st.sampled_from([-1e4, math.nan, -math.inf, math.inf])
+    )
     for member, i, j, entry in data.draw(st.lists(faults, max_size=2 * bool(count))):
         A.view(-1, n, n)[member, i, j] = A.view(-1, n, n)[member, j, i] = entry
     sizes, meant = None, A
@@ -64,10 +77,10 @@ def test_factor_and_info_are_torchs(tier, data, dtype, batch, upper, ragged):
     out = data.draw(st.one_of(st.none(), st.just(source), placed(torch.zeros_like(A))))
     places = None if out is None else (out, torch.empty(batch, dtype=torch.int32, device=DEVICE))
 
-    with running(tier):
+    with setting:
         factor, info = dispatch.cholesky_ex(source, upper=upper, out=places, sizes=sizes)
-    # Some LAPACK builds let NaN pass, so a large negative number stands in for it.
-    assert info.tolist() == torch.linalg.cholesky_ex(meant.cpu().nan_to_num(-1e4, neginf=-1e4)).info.tolist()
+    # Some LAPACK builds let NaN and infinity pass, so a large negative number stands in for them.
+    assert info.tolist() == torch.linalg.cholesky_ex(meant.cpu().nan_to_num(-1e4, -1e4, -1e4)).info.tolist()
     assert out is None or factor is out
     if (info == 0).any():
         assert_factor(meant[info == 0], (factor.mT if upper else factor)[info == 0])
@@ -101,5 +114,6 @@ def test_solves_are_torchs(tier, data, dtype, upper, left, unit):
                 X = dispatch.solve(data.draw(placed(only_triangle(A, False))), given_B[None, None, None])
                 X = X.view(theirs.shape)
             else:
-                X = dispatch.cholesky_solve(given_B, given_T, upper)
+                out = data.draw(st.one_of(st.none(), placed(torch.zeros_like(theirs))))
+                X = dispatch.cholesky_solve(given_B, given_T.expand(*theirs.shape[:-2], n, n), upper, out=out)
     assert_solution(M, X, B, theirs)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.tuning import GluonConfig
+from dispatch.configs import GluonConfig
 from tests.support import ROUTES, each, running, spd
 
 

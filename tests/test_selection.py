@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dispatch
-from dispatch import execution, plans, runners, solve_plans
+from dispatch import execution, plans, runners, selection, solve_plans
 from dispatch.capabilities import Capabilities
 from dispatch.launches import dot_arithmetic
 from dispatch.problem import Problem, plain_problem
@@ -45,7 +45,7 @@ def broken_kernels(monkeypatch, fresh_caches):
 
 def select(device, n=200, dtype=F32, batch=4, tier=None):
     problem = plain_problem(batch, n, dtype, torch.device("meta"))._replace(tier=tier)
-    return plans.select(problem, device, plans.tuned_plan).record
+    return selection.select(problem, device, plans.make_plan).record
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ print([tier for tier, _ in dispatch.capabilities.of_arch("sm_90").import_errors]
 def test_the_portable_tier_leaves_the_solves_that_it_would_lose_to_torch(device, shape, pinned, tier):
     def record_of(op, *options):
         system = plain_system(op, *shape, F32, torch.device("meta"), *options)._replace(tier=pinned)
-        return plans.select(system, device, solve_plans.make_plan).record
+        return selection.select(system, device, solve_plans.make_plan).record
 
     record, whole = record_of("cholesky_solve", False), record_of("solve")
     assert record.tier == tier

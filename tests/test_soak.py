@@ -1,5 +1,6 @@
 """Many random calls at once: see `soak`."""
 
+import gc
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import dispatch
 from tests import soak
-from tests.support import GPU, python
+from tests.support import DEVICE, GPU, installed, needs_gpu, python, running
 
 
 @pytest.mark.usefixtures("trust")
@@ -20,6 +21,25 @@ def test_soak():
     assert report["growth"]["gpu_bytes"] <= 0
     assert report["growth"]["host_bytes"] <= 32 << 20  # the C allocator's free lists move by a few MiB
     assert report["growth"]["python_objects"] <= 2000  # which plans are cached depends on the threads' order
+
+
+@needs_gpu
+@pytest.mark.parametrize("tier", ["gluon", "triton"])
+def test_ever_new_shapes_do_not_accumulate(tier):
+    """The soak's second pass repeats its shapes, so it cannot see a cache without a bound. Ours hold 1,024 entries."""
+
+    def objects_after(batches):
+        for batch in batches:
+            A = torch.eye(4, device=DEVICE).repeat(batch, 1, 1)
+            dispatch.cholesky_solve(A, dispatch.cholesky(A, out=A.clone()))
+            torch.cholesky_solve(A, torch.linalg.cholesky(A))
+            del records[:-1]
+        gc.collect()
+        return len(gc.get_objects())
+
+    with running(tier) as records, installed():
+        full = objects_after(range(1, 1100))
+        assert objects_after(range(1100, 2200)) - full < 500
 
 
 @pytest.mark.skipif(GPU, reason="checks the soak itself, on the torch tier")

@@ -1,5 +1,7 @@
 """`solve_triangular`, `cholesky_solve` and `cholesky_inverse`: residuals, options, strides and broadcasting."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,10 +9,12 @@ import dispatch
 from tests.support import (
     DEVICE,
     FUSED_ROUTES,
+    GPU,
     TRIANGULAR_ROUTES,
     assert_solution,
     each,
     lowered_precision,
+    needs_gpu,
     normal,
     running,
     spd,
@@ -59,7 +63,7 @@ def test_the_bound_refuses_a_solve_in_tf32():
 
 
 @each(TRIANGULAR_ROUTES)
-@pytest.mark.parametrize("upper, left, unit", [(0, 1, 1), (1, 1, 0), (0, 0, 0), (1, 0, 1)])
+@pytest.mark.parametrize("upper, left, unit", [(0, 1, 1), (1, 1, 0), (0, 0, 0), (1, 0, 1), (1, 0, 0)])
 def test_triangular_options(route, upper, left, unit):
     _, L, B = route.system("ar1")
     meant = L.tril(-1) / 4 + eye(L) if unit else L
@@ -101,8 +105,7 @@ def embedded(tensor, fill, step=1):
 
 @each(TRIANGULAR_ROUTES + GIVEN_FACTOR)
 def test_nothing_outside_the_views_is_touched(route):
-    _, L, B = route.system()
-    L, B = L[:, :-1, :-1], B[:, :-1]
+    _, L, B = replace(route, n=(route.n - 2) | 1).system(batch=3 if GPU else 1)
     (_, factor), (_, given), (guarded, out) = embedded(spoiled(L), NAN), embedded(B, NAN, step=2), embedded(B, 7.0)
     with route.running():
         assert dispatch.cholesky_solve(given, factor, out=out) is out
@@ -120,6 +123,17 @@ def test_in_place_gives_the_same_bits_whatever_the_precision_switches(route):
         with lowered_precision():
             dispatch.cholesky_solve(B, L, out=B)
     torch.testing.assert_close(B, X, **{} if route.tier == "torch" else dict(rtol=0, atol=0))
+
+
+@needs_gpu
+@each([route for route in TRIANGULAR_ROUTES + FUSED_ROUTES if route.tier != "torch"])
+def test_same_bits_every_time(route):
+    A, L, B = route.system(batch=50)
+    calls = lambda: dispatch.cholesky_solve(B, L), lambda: dispatch.cholesky_inverse(L), lambda: dispatch.solve(A, B)
+    with route.running():
+        for call in calls:
+            first = call()
+            assert all(torch.equal(call(), first) for _ in range(100))
 
 
 @each(TRIANGULAR_ROUTES + GIVEN_FACTOR)

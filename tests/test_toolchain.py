@@ -24,8 +24,8 @@ from triton.backends.nvidia import driver as nvidia
 from triton.runtime.jit import mangle_type
 
 from dispatch import capabilities, compiler, runners, survey
-from dispatch.blocked import RESERVED, is_descriptor
 from dispatch.capabilities import Capabilities
+from dispatch.program import RESERVED, is_descriptor, locator, memory_of
 from tests.support import ROOT, python
 
 pytestmark = pytest.mark.xdist_group("toolchain")  # so that one process makes `seen`
@@ -135,7 +135,7 @@ def observe(program, device, library):
         return tensors[-1]
 
     def address(view):
-        index, distance = runners.locator(program)[0](view)
+        index, distance = locator(program)[0](view)
         return tensors[index].data_ptr() + distance
 
     ctypes.c_void_p.in_dll(library, "report").value = ctypes.cast(report, ctypes.c_void_p).value
@@ -289,4 +289,4 @@ def test_the_private_names_of_torch_exist():
 
 def test_a_storage_is_named_alike_by_all_its_views_and_no_others():
     one, other = torch.empty(4, 4, device="meta"), torch.empty(4, 4, device="meta")
-    assert runners.memory_of(one[1:].mT) == runners.memory_of(one) != runners.memory_of(other)
+    assert memory_of(one[1:].mT) == memory_of(one) != memory_of(other)

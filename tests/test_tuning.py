@@ -8,8 +8,9 @@ import torch
 
 from dispatch import capabilities, plans, tuning
 from dispatch.capabilities import Capabilities
+from dispatch.configs import GluonConfig, TritonConfig
 from dispatch.problem import plain_problem
-from dispatch.tuning import Entry, GluonConfig, TritonConfig
+from dispatch.tuning import Entry
 from tests.support import DEVICE, needs_gpu
 from tools import tune
 

@@ -16,11 +16,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from dispatch import capabilities, tuning
 from dispatch.capabilities import Capabilities
-from dispatch.plans import CompileFailure, make_plan, program_for
+from dispatch.configs import CONFIGS, Config, default_config
+from dispatch.plans import make_plan, program_for
 from dispatch.probe import versions
 from dispatch.problem import Problem, plain_problem
 from dispatch.routes import ROUTES
-from dispatch.tuning import CONFIGS, Config, Entry, Span
+from dispatch.selection import CompileFailure
+from dispatch.tuning import Entry, Span
 from tools.matrices import error, promised_error, spd
 from tools.timing import default_device, microseconds, timing_inputs
 
@@ -109,7 +111,7 @@ def tune(
         # A second, smaller sample keeps a choice that suits only the top of a range out of the table.
         problems = [plain_problem(*shape, dtype, where) for shape in ((batch, n), (batches[0], max(132, n * 3 // 4)))]
         cost = mean_cost([cost_of(tier, problem, device) for problem in problems])
-        default = tuning.default_config(tier, problems[0], device)
+        default = default_config(tier, problems[0], device)
         best = descend(default, cost)
         if cost(best) == float("inf"):
             raise SystemExit(f"No configuration works at {batch}x{n}, so no table was written. Run tools/probe.py.")

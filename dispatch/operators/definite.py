@@ -10,8 +10,8 @@ from dispatch.operators.factor import factor
 from dispatch.operators.product import Shape, summed_product, times
 from dispatch.operators.registry import Operation, Shapes, Tensor, register
 from dispatch.operators.triangular import cholesky_inverse, cholesky_solve
+from dispatch.program import Results
 from dispatch.refinement import is_worth_refining, solve_refined
-from dispatch.runners import Results
 from dispatch.solve_execution import run_definite
 from dispatch.solvers import LARGEST_FUSED
 from dispatch.tensors import is_tracked

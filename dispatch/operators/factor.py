@@ -9,9 +9,9 @@ from dispatch.execution import factor_new
 from dispatch.operators.product import Shape, product, times
 from dispatch.operators.registry import Operation, Shapes, Tensor, register
 from dispatch.operators.triangular import backwards, forwards
+from dispatch.program import Results, Sizes
 from dispatch.ragged import within
 from dispatch.redo import factor_or_redo
-from dispatch.runners import Results, Sizes
 from dispatch.solve_execution import run_derivative
 from dispatch.tensors import are_final
 

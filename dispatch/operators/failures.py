@@ -4,10 +4,28 @@ from typing import Any
 
 import torch
 
-from dispatch.checks import check_info
 from dispatch.operators.registry import LIBRARY, Tensor
+from dispatch.ragged import BAD_SIZE
 from dispatch.sharded import is_sharded, whole_if_any
 from dispatch.tensors import is_plain
+
+
+def check_info(op: str, info: torch.Tensor) -> None:
+    """Synchronises. A bad size comes first, as a caller may catch a LinAlgError and try again.
+
+    That error's text is torch's, word for word, because callers match it.
+    """
+    if info.is_meta or not info.any():
+        return
+    if len(bad := (info == BAD_SIZE).nonzero()):
+        name = f"sizes[{', '.join(map(str, bad[0].tolist()))}]" if info.dim() else "sizes"
+        raise ValueError(f"{op}: {name} is negative or larger than the order of A. Pass sizes from 0 to A.shape[-1].")
+    member = int(info.flatten().nonzero()[0])
+    where = f"(Batch element {member}): " if info.dim() else ""
+    raise torch.linalg.LinAlgError(
+        f"linalg.{op}: {where}The factorization could not be completed because the input is not positive-definite "
+        f"(the leading minor of order {int(info.flatten()[member])} is not positive-definite)."
+    )
 
 
 def raise_failures(op: str, info: Tensor) -> None:

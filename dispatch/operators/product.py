@@ -33,16 +33,9 @@ class Product(Operation):
 
     @staticmethod
     def pull_back(
-        A: Tensor,
-        B: Tensor,
-        scale: float,
-        part: str,
-        upper: bool,
-        tier: str | None,
-        G: Tensor,
-        for_A: Shape,
+        A: Tensor, B: Tensor, scale: float, part: str, upper: bool, tier: str | None, G: Tensor, for_A: Shape,
         for_B: Shape,
-    ) -> list[Tensor | None]:
+    ) -> list[Tensor | None]:  # fmt: skip
         if part != "whole":
             G = G.tril() if part == "lower" else G.tril() + G.mH.tril(-1)
         return [
@@ -52,15 +45,9 @@ class Product(Operation):
 
     @staticmethod
     def push_forward(
-        A: Tensor,
-        B: Tensor,
-        scale: float,
-        part: str,
-        upper: bool,
-        tier: str | None,
-        dA: Tensor | None,
+        A: Tensor, B: Tensor, scale: float, part: str, upper: bool, tier: str | None, dA: Tensor | None,
         dB: Tensor | None,
-    ) -> Tensor:
+    ) -> Tensor:  # fmt: skip
         pairs = [(left, right) for left, right in ((dA, B), (A, dB)) if left is not None and right is not None]
         first, *second = (product(left, right, scale, part, False, tier) for left, right in pairs)
         return first + second[0] if second else first

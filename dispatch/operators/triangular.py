@@ -41,16 +41,9 @@ class SolveTriangular(Operation):
 
     @staticmethod
     def pull_back(
-        T: Tensor,
-        X: Tensor,
-        upper: bool,
-        left: bool,
-        unit: bool,
-        tier: str | None,
-        G: Tensor,
-        for_T: Shape,
+        T: Tensor, X: Tensor, upper: bool, left: bool, unit: bool, tier: str | None, G: Tensor, for_T: Shape,
         for_B: Shape,
-    ) -> list[Tensor | None]:
+    ) -> list[Tensor | None]:  # fmt: skip
         """gB = T⁻ᴴ G,  gT = -gB Xᴴ"""
         gB, gT = solve_triangular(T.mH, G, not upper, left, unit, tier), None
         if for_T is not None:
@@ -61,15 +54,9 @@ class SolveTriangular(Operation):
 
     @staticmethod
     def push_forward(
-        T: Tensor,
-        X: Tensor,
-        upper: bool,
-        left: bool,
-        unit: bool,
-        tier: str | None,
-        dT: Tensor | None,
+        T: Tensor, X: Tensor, upper: bool, left: bool, unit: bool, tier: str | None, dT: Tensor | None,
         dB: Tensor | None,
-    ) -> Tensor:
+    ) -> Tensor:  # fmt: skip
         """dX = T⁻¹ (dB - dT X)"""
         change = torch.zeros_like(X) if dB is None else dB
         if dT is not None:

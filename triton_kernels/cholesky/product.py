@@ -1,5 +1,6 @@
-"""C := scale x A B,  for the inverse and for derivatives. `dot_product` runs the update's loop on a tile of zeros.
+"""C := scale x A B,  for the inverse and for derivatives, and the `identity` from which an inverse starts.
 
+`dot_product` runs the update's loop on a tile of zeros, one program a tile. `tiny_product` gives each entry a lane.
 PART says what is kept: the "whole" product, its "lower" triangle with zeros above, or that triangle "mirrored".
 """
 

@@ -1,7 +1,7 @@
 """`residual`:  r := b - A x  from the lower triangle of a symmetric A, and how large that is beside |A| |x| + |b|.
 
 A program owns 32 entries of one column of r. It reads their rows of A up to the diagonal, and then goes on down
-their columns. Sums are in float64, and the diagonal, which is often most of a row, stays out of them.
+their columns. Sums are in float64. The diagonal term is often the largest, so it is taken from b on its own.
 """
 
 import torch

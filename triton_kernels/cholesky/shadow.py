@@ -48,6 +48,7 @@ def store_shadow(
     SHADOW: tl.tensor, UNITS: tl.tensor, member: tl.tensor, n: tl.tensor, rows: tl.tensor, left: tl.tensor,
     columns: tl.tuple,
 ) -> None:  # fmt: skip
+    """Each row divided by its unit. Negating the exponent gives a power of two's exact reciprocal."""
     scales = ((254 << 23) - load_units(UNITS, member, n, rows).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
     padded = tl.cdiv(n, 32) * 32
     strides = (tl.cast(padded, tl.int64) * n, padded, 1)

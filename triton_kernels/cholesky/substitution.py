@@ -97,7 +97,7 @@ def substitute(
 
 
 def launch_substitute(
-    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, upper: bool, unit: bool, and_back: bool = False
+    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, *, upper: bool, unit: bool, and_back: bool
 ) -> Launch:
     """X := T⁻¹ B, or with `and_back`  X := T⁻ᵀ T⁻¹ B."""
     batch, n, columns = X.shape

@@ -108,8 +108,8 @@ def tiny_solve(
 
 
 def launch_tiny_solve(
-    T: torch.Tensor, B: torch.Tensor | None, X: torch.Tensor, info: torch.Tensor | None, upper: bool = False,
-    unit: bool = False, and_back: bool = True,
+    T: torch.Tensor, B: torch.Tensor | None, X: torch.Tensor, info: torch.Tensor | None,
+    *, upper: bool = False, unit: bool = False, and_back: bool = True,
 ) -> Launch:  # fmt: skip
     (batch, n, _), columns = T.shape, 1 if B is None else B.shape[-1]
     matrices = dict(T=T, t=T.stride(), B=B, b=None if B is None else B.stride(), X=X, x=X.stride())
