@@ -24,6 +24,15 @@ class Capabilities:
         """90 for sm_90, and 0 for a device that is not an NVIDIA GPU."""
         return int(self.arch.removeprefix("sm_")) if self.backend == "cuda" else 0
 
+    @property
+    def chains_launches(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.sm >= 90
+
+    def has_warpgroup_mma(self, dtype: torch.dtype) -> bool:
+        """Newer GPUs dropped it, and compiling it for one of them aborts the process. It has no float64."""
+        return self.sm == 90 and dtype == torch.float32
+
 
 CDNA = ("gfx90a", "gfx942", "gfx950")  # AMD's GPUs with matrix units for bf16 and float64
 FAST_FLOAT64 = (80, 90, 100)  # on the others float64 runs at 1/32 of float32's rate or less

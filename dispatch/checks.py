@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dispatch.outputs import may_overlap_itself, overlap
+from dispatch.outputs import is_dense, may_overlap_itself
 from dispatch.precision import PRECISIONS
 from dispatch.problem import ALIGNMENT
 from dispatch.system import View
@@ -138,7 +138,8 @@ def check_out_info(op: str, out_info: torch.Tensor, shape: tuple[int, ...], devi
 
 
 def check_apart(op: str, out: torch.Tensor, out_info: torch.Tensor) -> None:
-    if out.numel() and out_info.numel() and overlap(out, out_info, may_coincide=False):
+    """Like torch, looks only at tensors without gaps. In the gaps of one there is room for the other."""
+    if -out_info.nbytes < out_info.data_ptr() - out.data_ptr() < out.nbytes and is_dense(out) and is_dense(out_info):
         raise RuntimeError(f"{op}: out's info lies in the memory of its factor. Pass a separate tensor for info.")
 
 

@@ -46,9 +46,8 @@ def factor_into(A: torch.Tensor, sizes: Sizes, out: torch.Tensor, out_info: Plac
     plan = plan_into(A, sizes, out, options) if out is A or out.shape == A.shape else None
     record = explain_call(A, sizes, out, options) if plan is None else plan.record  # any error precedes any write
     direct = out_info is not None and check_out_info(record.op, out_info, record.shape[:-2], record.device)
-    if out_info is not None and shares_storage(out_info, out):
+    if out_info is not None:
         check_apart(record.op, out, out_info)
-        direct = False
     if plan is None and out.shape != A.shape:
         return factor_into(A, sizes, out.resize_(A.shape), out_info, options)
     if sizes is not None:

@@ -18,7 +18,7 @@ from dispatch.checks import (
 from dispatch.execution import Options, explain_call, factor_into, factor_new
 from dispatch.operators.factor import factor, sure_factor
 from dispatch.operators.failures import raise_failures
-from dispatch.outputs import deliver, shares_storage
+from dispatch.outputs import deliver
 from dispatch.plans import plan_for
 from dispatch.program import Place, Results, Sizes
 from dispatch.records import Record
@@ -73,6 +73,7 @@ def cholesky_ex(
     positive definite. That matrix's L is meaningless; the others are right. It is -1 for a size outside 0 to n.
     At reduced precision it also reports a matrix that broke down, which only `check_errors` would redo.
     """
+    check_flag("cholesky_ex", "check_errors", check_errors)
     if out is None:
         L = info = None
     elif isinstance(out, (tuple, list)) and len(out) == 2 and out[0] is not None and out[1] is not None:
@@ -146,7 +147,7 @@ def _factor(
 def _check_info_place(op: str, A: torch.Tensor, out: Place, out_info: Place) -> None:
     if out is not None and out_info is not None:
         check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A.device)
-        if is_plain(out) and is_plain(out_info) and shares_storage(out_info, out):
+        if is_plain(out) and is_plain(out_info):
             check_apart(op, out, out_info)
 
 

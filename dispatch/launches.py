@@ -32,7 +32,7 @@ def gluon_launches(
     from gluon_kernels.strided import Operands
     from gluon_kernels.warp_local import launch_warp_local
 
-    n, operands, chained = source.shape[-1], Operands(source, factor, info, sizes), device.sm >= 90
+    n, operands, chained = source.shape[-1], Operands(source, factor, info, sizes), device.chains_launches
     if n <= LARGEST_LANE_LOCAL:
         yield launch_lane_local(operands, chained)
     elif n <= LARGEST_WARP_LOCAL[source.dtype]:
@@ -56,8 +56,7 @@ def gluon_panels(
     batch, n, _ = source.shape
     scratch = scratch_for(source, precision)
     cohort = max(1, config.cohort_rows // (n if sizes is None else n // 2))  # ragged members count as half
-    # Newer GPUs dropped `warpgroup_mma`, and compiling it for one of them aborts the process. It has no float64.
-    hopper = device.sm == 90 and source.dtype == torch.float32
+    hopper = device.has_warpgroup_mma(source.dtype)
     size = OPERAND_BYTES[precision]
     in_blocks = hopper and n >= config.block_order and batch * n * n * size >= config.block_area * OPERAND_BYTES["full"]
 

@@ -30,6 +30,11 @@ def extent(shape: torch.Size, strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it has elements, and no gaps between them."""
+    return 0 < tensor.numel() == extent(tensor.shape, tensor.stride())
+
+
 def may_overlap_itself(tensor: torch.Tensor) -> bool:
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):

@@ -11,7 +11,7 @@ RESERVED = "reserved_shared"  # among the arguments, but for neither the kernel 
 Launch = tuple[Any, int, dict[str, Any]]  # kernel, programs, arguments
 Results = tuple[torch.Tensor, ...]
 Place = torch.Tensor | None  # where a result goes; None for a new tensor
-Sizes = torch.Tensor | None  # contiguous, aligned int64
+Sizes = torch.Tensor | None  # a runner takes them as `ragged.as_kernels_take` leaves them
 Runner = Callable[..., Results]  # takes a tensor for each operand, or None for a new result
 
 

@@ -1,4 +1,4 @@
-"""Choose the tier of a factorization or a solve. Falling back happens here, never after a launch."""
+"""Choose the first tier that is legal and whose kernels compile. Falling back happens here, never after a launch."""
 
 import functools
 import warnings

@@ -12,10 +12,12 @@ from dispatch.solve_plans import plan_for
 from dispatch.solvers import LARGEST_FUSED
 from dispatch.system import view_of
 
-Options = tuple[Any, ...]  # see `System`
+SolveOptions = tuple[Any, ...]  # see `System`
 
 
-def run_new(op: str, matrix: torch.Tensor, B: torch.Tensor | None, options: Options, tier: str | None) -> torch.Tensor:
+def run_new(
+    op: str, matrix: torch.Tensor, B: torch.Tensor | None, options: SolveOptions, tier: str | None
+) -> torch.Tensor:
     record, run = plan_for(op, view_of(matrix), None if B is None else view_of(B), None, options, tier)
     (result,) = run(matrix, None) if B is None else run(matrix, B, None)
     records.write(record)
@@ -23,7 +25,7 @@ def run_new(op: str, matrix: torch.Tensor, B: torch.Tensor | None, options: Opti
 
 
 def run_into(
-    op: str, matrix: torch.Tensor, B: torch.Tensor | None, out: torch.Tensor, options: Options, tier: str | None
+    op: str, matrix: torch.Tensor, B: torch.Tensor | None, out: torch.Tensor, options: SolveOptions, tier: str | None
 ) -> torch.Tensor:
     """Kernels can replace B, and the inverse its factor. Any other overlap goes through a temporary result."""
     overlaps = overlap(matrix, out) if B is None else overlap(B, out) or overlap(matrix, out, may_coincide=False)

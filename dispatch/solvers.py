@@ -129,7 +129,7 @@ class GluonSolver(PortableSolver):
         from gluon_kernels.chains import Flags
 
         super().__init__(device, config, tiles)
-        self.flags, self.chained = Flags(), device.sm >= 90
+        self.flags, self.chained = Flags(), device.chains_launches
 
     def product(self, A: Tensor, B: Tensor, C: Tensor, scale: float, part: str, upper: bool) -> list[Launch]:
         from gluon_kernels.tile_product import Product
@@ -167,8 +167,7 @@ class GluonSolver(PortableSolver):
         from gluon_kernels.hopper_product import launch_hopper_product
         from gluon_kernels.tile_product import launch_tile_product
 
-        hopper = self.device.sm == 90 and product.C.dtype == torch.float32
-        if hopper and product.A.shape[-1] >= self.config.product_depth:
+        if self.device.has_warpgroup_mma(product.C.dtype) and product.A.shape[-1] >= self.config.product_depth:
             return launch_hopper_product(product)
         return launch_tile_product(product, self.chained)
 

@@ -88,6 +88,7 @@ def solve_ex(A: Tensor, B: Tensor, *, check_errors: bool = False, tier: str | No
 
     `info` is that of `cholesky_ex(A)`.
     """
+    check_flag("solve_ex", "check_errors", check_errors)
     return _solve("solve_ex", A, B, "full", tier, check_errors)
 
 

@@ -70,6 +70,8 @@ def draw_case(seed):
     plain = op in ("ragged", "reduced", "logdet")
     layout, upper = ("rows", False) if plain else (draw.choice(LAYOUTS), draw.random() < 0.3)
     fault = draw.choice([None, None, None, math.nan, -1.0])
+    if op == "reduced" and batch == 1 and seed % 3:  # leave most of the largest a factor to check
+        fault = None
     where = draw.randrange(batch), draw.randrange(n)
     return Case(seed, op, tier, dtype, batch, n, spread(1, 2 * min(n, 300)), layout, upper, fault, *where)
 

@@ -124,6 +124,8 @@ def test_bad_system(function, tracked, make, error, text):
         (lambda: dispatch.solve_triangular(eye(), eye()[:, :2], upper=True, left=False), RuntimeError, "3 columns"),
         (lambda: dispatch.solve_triangular(eye(), eye(), upper=True, left=0), TypeError, "left must be a bool"),
         (lambda: dispatch.cholesky_solve(eye(), eye(), "U"), TypeError, "upper must be a bool"),
+        (lambda: dispatch.cholesky_ex(eye(), check_errors="no"), TypeError, "check_errors must be a bool"),
+        (lambda: dispatch.solve_ex(eye(), eye(), check_errors=None), TypeError, "check_errors must be a bool"),
         (lambda: dispatch.cholesky_inverse(eye()[0]), RuntimeError, "L must have at least 2 dimensions"),
         (lambda: dispatch.logdet([[1.0]]), TypeError, "A must be a Tensor"),
         (lambda: dispatch.solve(eye(), eye(), precision="half"), ValueError, "unknown precision"),

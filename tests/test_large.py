@@ -66,7 +66,7 @@ def test_one_matrix_expanded(tier):
 @needs_gpu
 @pytest.mark.parametrize("route", KERNEL_ROUTES, ids=str)
 def test_batch_of_65536(route):
-    require_batches(2, route)
+    require_batches(1.8, route)
     with route.running():
         assert_scaled_staircases(65536, route.n, route.dtype, in_place=True)
 
@@ -75,7 +75,7 @@ def test_batch_of_65536(route):
 @pytest.mark.parametrize("route", REDUCED_ROUTES, ids=str)
 def test_reduced_batch_of_65536(route):
     route = replace(route, n=min(route.n, 292))
-    require_batches(2.5, route)
+    require_batches(2, route)
     first, roots = route.spd(batch=1), powers_of_two(65536, route.dtype)
     A = first * roots**2
     L, info = route.factor(A, out=(A, torch.empty(65536, dtype=torch.int32, device=DEVICE)))
@@ -154,7 +154,7 @@ def test_solves_for_a_batch_of_65536(route):
 def test_large_products_for_a_batch_of_65536(route):
     """The members' triangles overlap, which saves memory but keeps them from being solved as one."""
     n, roots = route.n, powers_of_two(65536, route.dtype)
-    require_batches(1, route)
+    require_batches(0.6, route)
     T = roots.new_ones(4 * 65536 + n * n).as_strided((65536, n, n), (4, n, 1))
     B = (torch.arange(1, n + 1, device=DEVICE)[:, None] * roots).repeat(1, 1, route.columns)
     with route.running():

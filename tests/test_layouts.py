@@ -144,7 +144,7 @@ class TestAwkwardOut:
     def test_info_may_lie_beside_the_factor_but_not_in_it(self, tier, in_place, options):
         A = spd("wishart", 2, 132 if tier == "gluon" else 36)
         buffer = torch.cat([A, A[:1]])
-        source, words = buffer[:2] if in_place else A, buffer.view(torch.int32).flatten()
+        source, words = buffer[:2] if in_place else A, torch.from_dlpack(buffer).view(torch.int32).flatten()
         with running(tier), reduced_at_any_size():
             with pytest.raises(RuntimeError, match="info lies in the memory of its factor. Pass a separate"):
                 dispatch.cholesky_ex(source, out=(buffer[:2], words[A.numel() - 1 :][:2]), **options)
@@ -152,6 +152,13 @@ class TestAwkwardOut:
             L, info = dispatch.cholesky_ex(source, out=(buffer[:2], words[A.numel() :][:2]), **options)
         assert info.tolist() == [0, 0]
         assert_reduced(A, L, "fast") if options else assert_factor(A, L)
+
+    def test_info_in_the_gaps_of_the_factor(self, tier):
+        A, packed = spd("wishart", 2, 3), torch.ones(2, 10, device=DEVICE)
+        out = packed[:, :9].view(2, 3, 3), packed.view(torch.int32)[:, 9]
+        with running(tier):
+            dispatch.cholesky_ex(A, out=out)
+        assert_factor(A, *out)
 
     def test_empty_out_is_resized(self, tier):
         A = spd("wishart", 2, 12)

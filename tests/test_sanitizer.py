@@ -48,13 +48,21 @@ def is_the_compilers(report):
     return all(line in body for line, body in accesses) and any(line == body.start for line, body in accesses)
 
 
+def racecheck_overlooks_barriers():
+    """Whether the installed one makes such reports about a kernel that cannot have a race."""
+    reports = sanitize("racecheck", "tests.planted", "nothing")[0] if SM == 90 else []
+    return bool(reports) and all(map(is_the_compilers, reports))
+
+
 @pytest.mark.usefixtures("trust")
 @pytest.mark.parametrize("tool", TOOLS)
 def test_every_kernel_is_clean(tool):
     reports, output = sanitize(tool, "tests.sanitized")
     assert re.search(r"^ran [1-9]\d+ kernels$", output.stdout, re.MULTILINE), output.stderr
     assert tool == "racecheck" or "ERROR SUMMARY: 0 errors" in output.stdout, reports
-    assert [report for report in reports if not (tool == "racecheck" and is_the_compilers(report))] == []
+    if tool == "racecheck" and reports and racecheck_overlooks_barriers():
+        reports = [report for report in reports if not is_the_compilers(report)]
+    assert reports == []
 
 
 @pytest.mark.usefixtures("trust")
@@ -62,14 +70,6 @@ def test_every_kernel_is_clean(tool):
 def test_a_planted_fault_is_found(tool):
     reports, _ = sanitize(tool, "tests.planted", tool)
     assert any("faulty" in report and not is_the_compilers(report) for report in reports)
-
-
-@pytest.mark.usefixtures("trust")
-@pytest.mark.skipif(SM != 90, reason="only the kernels for sm_90 have partitions")
-def test_the_excused_reports_come_from_the_compiler_alone():
-    reports, _ = sanitize("racecheck", "tests.planted", "nothing")
-    assert reports, "racecheck has stopped reporting these, so stop excusing them"
-    assert all(map(is_the_compilers, reports))
 
 
 def test_a_race_in_a_device_function_is_not_excused():

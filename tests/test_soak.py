@@ -8,9 +8,10 @@ import torch
 
 import dispatch
 from tests import soak
-from tests.support import DEVICE, GPU, installed, needs_gpu, python, running
+from tests.support import DEVICE, GPU, installed, large, needs_gpu, python, running
 
 
+@large
 @pytest.mark.usefixtures("trust")
 def test_soak():
     result = python("-m", "tests.soak", 2500, timeout=None)
