@@ -7,7 +7,7 @@ split and turn them first. A CTA has four warpgroups, which pass steps of 32 thr
     two multiply    one the upper 64 rows and one the lower
 
 `filled` orders a stage's stores before its products, and `drained`, at which both multipliers arrive, its products
-before the next stores. The ring takes 192 KiB, so a CTA has its SM to itself.
+before the next stores. Each filler has a stage of its own. The ring takes 128 KiB, so a CTA has its SM to itself.
 """
 
 from triton.experimental import gluon
@@ -20,10 +20,11 @@ from gluon_kernels.compat import barrier
 from gluon_kernels.products import TILE, split_tf32
 from gluon_kernels.steps import stage_of
 from gluon_kernels.strided import Strides
-from gluon_kernels.tile_product import SIZE, STAGES, UNSPECIALISED, Product, find_task, store_part
+from gluon_kernels.tile_product import SIZE, UNSPECIALISED, Product, find_task, store_part
 from gluon_kernels.tiles import locate_in
 from gluon_kernels.warpgroup import SLAB, new_barriers, slab_product, wgmma_layout
 
+STAGES = gl.constexpr(2)  # a third is slower, and racecheck cannot follow a stage from one filler to the other
 FILLER_REGISTERS, MULTIPLIER_REGISTERS = gl.constexpr(104), gl.constexpr(152)
 
 

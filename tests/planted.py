@@ -1,4 +1,4 @@
-"""A kernel with a fault for each of compute-sanitizer's tools, and one with none that racecheck still reports."""
+"""A kernel with a fault for each of compute-sanitizer's tools, and one with none that an older racecheck reports."""
 
 import sys
 

@@ -1,17 +1,19 @@
-"""What `test_sanitizer` runs under each tool: every kernel on a known matrix, at aligned and at odd sizes.
+"""What `test_sanitizer` runs under each tool: every kernel, at aligned and at odd sizes.
 
-Inputs are made and results are checked on the CPU, so that no other kernels run.
+Inputs are made and results are checked on the CPU, so that no other kernels run. The arguments are the tool, and
+which part of how many to run.
 """
 
 import sys
 
 import torch
 
-from dispatch import capabilities, probe, survey
+from dispatch import capabilities, probe, runners, survey
 from dispatch.configs import GluonConfig, SolveConfig
 from dispatch.problem import plain_problem
 from dispatch.routes import ROUTES
 from dispatch.system import System, plain_system
+from tools.matrices import spd
 
 
 def at_odd_sizes(sample):
@@ -47,11 +49,26 @@ def kernels_of(samples, device):
     return {kernel.__name__ for sample in samples for kernel, _, _ in sample.launches(device)}
 
 
+def fault_on_noise(sample, device):
+    """racecheck passes two writes of the same value, and a known matrix has few values. So it gets random ones."""
+    problem, solves = sample.problem, isinstance(sample.problem, System)
+    (known, *others), _ = probe.known_solve(problem) if solves else probe.known_factor(problem)
+    A = spd("wishart", len(known), problem.n, problem.dtype) + torch.eye(problem.n)
+    matrix = torch.linalg.cholesky(A).contiguous() if solves and problem.op not in ("solve", "residual") else A
+    inputs = [matrix, *(map(torch.randn_like, others) if solves else others)]
+    run = runners.native_runner(sample.program(device), problem.device, device)
+    results = run(*(None if each is None else each.to(problem.device) for each in inputs), None, None)
+    return None if all(result.cpu().isfinite().all() for result in results) else "a result that is not finite"
+
+
 if __name__ == "__main__":
-    where = torch.device("cuda", 0)
+    where, (tool, part, parts) = torch.device("cuda", 0), sys.argv[1:]
     device = capabilities.of_device(where)
     usual, odd = samples(where, device)
-    for sample in usual + odd + (list(other_ways(where)) if device.sm >= 80 else []):
-        if fault := probe.fault_in(sample, device):
+    own = (usual + odd + (list(other_ways(where)) if device.sm >= 80 else []))[int(part) :: int(parts)]
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    for sample in own:
+        if fault := (fault_on_noise if tool == "racecheck" else probe.fault_in)(sample, device):
             sys.exit(f"{sample}: {fault}")
-    print(f"ran {len(kernels_of(odd, device))} kernels")
+    print("ran", *kernels_of(own, device))

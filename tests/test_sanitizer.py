@@ -2,8 +2,10 @@
 
 import ast
 import inspect
+import os
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -41,7 +43,7 @@ def lines_of_a_specialised(kernel, name):
 def is_the_compilers(report):
     """To start a partition, `warp_specialize` passes words through shared memory between two barriers of the whole CTA.
 
-    In a kernel with an mbarrier, racecheck 2025.3 overlooks those barriers, even if the kernel does nothing else.
+    In a kernel with an mbarrier, racecheck 2025.3 overlooks those barriers. 2026.1 sees them.
     """
     accesses = [(int(line), lines_of_a_specialised(kernel, name)) for kernel, name, line in ACCESS.findall(report)]
     # Only code that the compiler made up is attributed to the line of the `def`.
@@ -57,9 +59,16 @@ def racecheck_overlooks_barriers():
 @pytest.mark.usefixtures("trust")
 @pytest.mark.parametrize("tool", TOOLS)
 def test_every_kernel_is_clean(tool):
-    reports, output = sanitize(tool, "tests.sanitized")
-    assert re.search(r"^ran [1-9]\d+ kernels$", output.stdout, re.MULTILINE), output.stderr
-    assert tool == "racecheck" or "ERROR SUMMARY: 0 errors" in output.stdout, reports
+    parts = min(8, os.cpu_count()) if tool == "racecheck" else 1  # which takes minutes of the host's time
+    with ThreadPoolExecutor(parts) as threads:
+        runs = list(threads.map(lambda part: sanitize(tool, "tests.sanitized", tool, part, parts), range(parts)))
+    reports, ran = [report for own, _ in runs for report in own], set()
+    for own, output in runs:
+        assert (kernels := re.search(r"^ran (.+)$", output.stdout, re.MULTILINE)), output.stderr
+        assert own or re.search(r"SUMMARY: 0 (errors|hazards)", output.stdout), output.stdout
+        ran.update(kernels[1].split())
+    device = capabilities.of_device(DEVICE)
+    assert ran >= sanitized.kernels_of(sanitized.samples(DEVICE, device)[0], device)
     if tool == "racecheck" and reports and racecheck_overlooks_barriers():
         reports = [report for report in reports if not is_the_compilers(report)]
     assert reports == []
