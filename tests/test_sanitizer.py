@@ -24,6 +24,7 @@ def sanitize(tool, *arguments):
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     assert program, "compute-sanitizer is not on the PATH. It comes with the CUDA toolkit."
     under = (program, "--tool", tool, "--print-limit", "0", "--show-backtrace", "no")
+    under += ("--target-processes", "application-only")  # 2025.3 can crash when it follows the compiler's processes
     output = python("-m", *arguments, under=under, timeout=3600, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert " SUMMARY: " in output.stdout, output.stdout + output.stderr
     text = "\n".join(line[9:].strip() for line in output.stdout.splitlines() if line.startswith("=" * 9))
@@ -33,10 +34,10 @@ def sanitize(tool, *arguments):
 
 def lines_of_a_specialised(kernel, name):
     """Empty unless the kernel calls `warp_specialize`. Ours leave shared memory to the functions that they call."""
-    path = next(folder / name for folder in (ROOT / "gluon_kernels", ROOT / "tests") if (folder / name).exists())
-    for node in ast.parse(path.read_text()).body:
-        if getattr(node, "name", None) == kernel and "gl.warp_specialize(" in ast.unparse(node):
-            return range(node.lineno, node.end_lineno + 1)
+    for path in (*ROOT.glob(f"gluon_kernels/{name}"), *ROOT.glob(f"tests/{name}")):
+        for node in ast.parse(path.read_text()).body:
+            if getattr(node, "name", None) == kernel and "gl.warp_specialize(" in ast.unparse(node):
+                return range(node.lineno, node.end_lineno + 1)
     return range(0)
 
 
@@ -89,6 +90,7 @@ def test_a_race_in_a_device_function_is_not_excused():
 
     assert is_the_compilers(report("hopper_panel", "hopper_panel"))
     assert not is_the_compilers(report("hopper_panel", "as_block"))
+    assert not is_the_compilers("Read access at dot_update+0x10 in update.py:1")
     line = inspect.getsourcelines(planted.faulty.fn)[1] + 1
     assert not is_the_compilers(f"Read access at faulty+0x10 in planted.py:{line}\n" * 2)
 
