@@ -297,10 +297,10 @@ def assert_solution(M, X, B, theirs):
     assert matrices.residual(M, X, B) <= matrices.promised_residual(matrices.residual(M, theirs, B))
 
 
-def python(*arguments, under=(), timeout=900, **environment):
+def python(*arguments, timeout=900, **environment):
     """Run Python in the checkout, outside the interpreter, which cannot share a process with the compiler."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [*under, sys.executable, *map(str, arguments)]
+    command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, cwd=ROOT, env=inherited | environment, capture_output=True, text=True, timeout=timeout
     )

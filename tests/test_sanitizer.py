@@ -1,10 +1,15 @@
 """compute-sanitizer on every kernel. Each tool is also shown a planted fault, which it has to find."""
 
 import ast
+import contextlib
 import inspect
 import os
 import re
 import shutil
+import signal
+import subprocess
+import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,21 +18,39 @@ import torch
 import dispatch
 from dispatch import capabilities, probe
 from tests import planted, sanitized
-from tests.support import DEVICE, ROOT, SM, python, running
+from tests.support import DEVICE, ROOT, SM, running
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 ACCESS = re.compile(r"access at (\w+)\+0x\w+ in (\w+\.py):(\d+)")
 
 
+def run_under(tool, *arguments):
+    """All that Python and the tool print. Into a file, since a tool that crashes leaves Python holding a pipe open.
+
+    Without torch's caching allocator, the tool sees each tensor's own bounds.
+    """
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = [*tool, sys.executable, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, process_group=0)
+        try:
+            process.wait(timeout=3600)
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # nothing was left running
+                os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        return log.read()
+
+
 def sanitize(tool, *arguments):
-    """The tool's reports. Without torch's caching allocator, it sees each tensor's own bounds."""
+    """The tool's reports, and the whole output."""
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     assert program, "compute-sanitizer is not on the PATH. It comes with the CUDA toolkit."
     under = (program, "--tool", tool, "--print-limit", "0", "--show-backtrace", "no")
     under += ("--target-processes", "application-only")  # 2025.3 can crash when it follows the compiler's processes
-    output = python("-m", *arguments, under=under, timeout=3600, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    assert " SUMMARY: " in output.stdout, output.stdout + output.stderr
-    text = "\n".join(line[9:].strip() for line in output.stdout.splitlines() if line.startswith("=" * 9))
+    output = run_under(under, "-m", *arguments)
+    assert " SUMMARY: " in output, f"compute-sanitizer ended early. Try a newer release of it.\n{output}"
+    text = "\n".join(line[9:].strip() for line in output.splitlines() if line.startswith("=" * 9))
     *reports, _ = text.removeprefix("COMPUTE-SANITIZER").split("\n\n")
     return reports, output
 
@@ -65,8 +88,8 @@ def test_every_kernel_is_clean(tool):
         runs = list(threads.map(lambda part: sanitize(tool, "tests.sanitized", tool, part, parts), range(parts)))
     reports, ran = [report for own, _ in runs for report in own], set()
     for own, output in runs:
-        assert (kernels := re.search(r"^ran (.+)$", output.stdout, re.MULTILINE)), output.stderr
-        assert own or re.search(r"SUMMARY: 0 (errors|hazards)", output.stdout), output.stdout
+        assert (kernels := re.search(r"^ran (.+)$", output, re.MULTILINE)), output
+        assert own or re.search(r"SUMMARY: 0 (errors|hazards)", output), output
         ran.update(kernels[1].split())
     device = capabilities.of_device(DEVICE)
     assert ran >= sanitized.kernels_of(sanitized.samples(DEVICE, device)[0], device)
@@ -80,6 +103,15 @@ def test_every_kernel_is_clean(tool):
 def test_a_planted_fault_is_found(tool):
     reports, _ = sanitize(tool, "tests.planted", tool)
     assert any("faulty" in report and not is_the_compilers(report) for report in reports)
+
+
+def test_a_tool_that_crashes_is_a_failure_and_not_a_wait(tmp_path, monkeypatch):
+    crashing = tmp_path / "compute-sanitizer"
+    crashing.write_text("#!/bin/sh\necho started\nsleep 3000 &\nkill -KILL $$\n")
+    crashing.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(AssertionError, match=r"ended early.*\s+started"):
+        sanitize("memcheck", "tests.planted", "memcheck")
 
 
 def test_a_race_in_a_device_function_is_not_excused():
