@@ -163,6 +163,17 @@ def test_a_solution_of_any_range(route):
     assert_solution(L, X, B, torch.linalg.solve_triangular(L, B, upper=False))
 
 
+@each(TRIANGULAR_ROUTES)
+def test_a_solution_near_overflow(route):
+    """Rounding to TF32 overflows only within 0.025% of float32's largest number."""
+    _, L, B = route.system(batch=1)
+    limits = torch.finfo(B.dtype)
+    L, B = L.copy_(eye(L)), B.sign() * (0.9997 * limits.max)
+    with route.running():
+        X = dispatch.solve_triangular(L, B, upper=False)
+    torch.testing.assert_close(X, B, rtol=16 * limits.eps, atol=0)
+
+
 @TIERS
 def test_a_singular_member_of_an_inverse(tier):
     L = torch.linalg.cholesky(spd("wishart", 2, 5))
