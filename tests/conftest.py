@@ -1,5 +1,6 @@
 """With a GPU the kernels run natively. Without one, Triton's interpreter and `gluon_on_cpu` run the same code."""
 
+import fcntl
 import os
 
 import pytest
@@ -22,9 +23,13 @@ def pytest_configure(config):
 
 
 @pytest.fixture
-def trust(request):
+def trust(request, tmp_path_factory):
+    """A file that each such test holds a shared lock on, whichever process runs it."""
     if not request.config.getoption("--trust"):
         pytest.skip("needs --trust, and a GPU")
+    with (tmp_path_factory.getbasetemp().parent / "trust.lock").open("a+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield lock
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,13 @@ from tests import planted, sanitized
 from tests.support import DEVICE, ROOT, SM, running
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+OPTIONS = (
+    "--print-limit=0",
+    "--show-backtrace=no",
+    "--target-processes=application-only",  # 2025.3 can crash when it follows the compiler's processes
+    "--launch-timeout=600",  # importing torch can take longer than the default of 10 s
+    "--max-connections=64",  # each run needs a port, and more than the default of 10 can be under way
+)
 ACCESS = re.compile(r"access at (\w+)\+0x\w+ in (\w+\.py):(\d+)")
 
 
@@ -46,9 +53,8 @@ def sanitize(tool, *arguments):
     """The tool's reports, and the whole output."""
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
     assert program, "compute-sanitizer is not on the PATH. It comes with the CUDA toolkit."
-    under = (program, "--tool", tool, "--print-limit", "0", "--show-backtrace", "no")
-    under += ("--target-processes", "application-only")  # 2025.3 can crash when it follows the compiler's processes
-    output = run_under(under, "-m", *arguments)
+    workers = ["--racecheck-num-workers=2"] if tool == "racecheck" else []  # or else each run takes every core
+    output = run_under([program, f"--tool={tool}", *OPTIONS, *workers], "-m", *arguments)
     assert " SUMMARY: " in output, f"compute-sanitizer ended early. Try a newer release of it.\n{output}"
     text = "\n".join(line[9:].strip() for line in output.splitlines() if line.startswith("=" * 9))
     *reports, _ = text.removeprefix("COMPUTE-SANITIZER").split("\n\n")

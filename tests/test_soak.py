@@ -1,5 +1,6 @@
 """Many random calls at once: see `soak`."""
 
+import fcntl
 import gc
 import json
 
@@ -12,8 +13,8 @@ from tests.support import DEVICE, GPU, installed, large, needs_gpu, python, runn
 
 
 @large
-@pytest.mark.usefixtures("trust")
-def test_soak():
+def test_soak(trust):
+    fcntl.flock(trust, fcntl.LOCK_EX)  # the sanitizer would have to share the GPU's time with the busy stream
     result = python("-m", "tests.soak", 2500, timeout=None)
     assert result.returncode == 0, result.stderr
     print(result.stdout)
