@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from gluon_kernels.compat import async_load, barrier, reinterpret
 from gluon_kernels.history import refunded, store_history
+from gluon_kernels.long_sums import zeros_like
 from gluon_kernels.mail import mailbox
 from gluon_kernels.pivots import failing_minor, for_solving, solve_rows
 from gluon_kernels.products import SWIZZLED, TILE, minus_product, mma_layout, new_operand, parts_for, split_into
@@ -27,7 +28,7 @@ from gluon_kernels.scales import load_scales
 from gluon_kernels.schedule import COUNTER_STRIDE, report
 from gluon_kernels.shadow import part_pointers, shadow_rows
 from gluon_kernels.strided import Strides, coalesced, indices, inside, offsets, whole_vectors
-from gluon_kernels.tall import factor_tall
+from gluon_kernels.tall import factor_tall, store_roots
 
 HEIGHT = gl.constexpr(128)
 WARPS = gl.constexpr(HEIGHT.value // 32)
@@ -64,8 +65,8 @@ def store_parts(
 def factor_diagonal(
     block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
     factor: Strides, unscale: gl.tensor, INFO: gl.tensor, count: gl.tensor, DIAGONAL: gl.tensor, PARTS: gl.constexpr,
-) -> None:  # fmt: skip
-    """`count` block columns are inside the member's size."""
+) -> gl.tensor:  # fmt: skip
+    """`count` block columns are inside the member's size. Returns each row's pivot."""
     member, n, size, _, j, _ = task
     SHADOW, MAIL, _ = scratch
     rows, columns = indices(HEIGHT, TILE, ROWS)
@@ -95,7 +96,9 @@ def factor_diagonal(
                 subtract(block.index(d), parts, parts, d)
             else:  # the upper half is above the diagonal
                 subtract(block.index(d).slice(HALF, HALF), [part.slice(HALF, HALF) for part in parts], parts, d)
-    report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, j * TILE + own, size), 0))
+    pivots = pivots * unscale * unscale
+    report(INFO + member, gl.min(failing_minor(pivots, j * TILE + own, size), 0))
+    return pivots
 
 
 @gluon.jit
@@ -164,8 +167,10 @@ def finish_block(
     HISTORY: gl.tensor, DIAGONAL: gl.tensor, PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
     member, n, size, i, j, _ = task
+    PARTS: gl.constexpr = parts_for(PRECISION)
+    pivots = zeros_like(unscale)
     if i == j:
-        factor_diagonal(block, stored, task, scratch, factor, unscale, INFO, count, DIAGONAL, parts_for(PRECISION))
+        pivots = factor_diagonal(block, stored, task, scratch, factor, unscale, INFO, count, DIAGONAL, PARTS)
     else:
         solve_below(block, stored, task, scratch, factor, unscale, HISTORY, PRECISION)
         store_identity(FACTOR, factor, member, n, j, i)
@@ -179,3 +184,5 @@ def finish_block(
         column = or_identity(SIZES, gl.where(c < count, size, 0), column, top + down, left + across)
         where, mask = FACTOR + offsets(factor, member, top, left) + within, (down < edge - top) & (across < edge - left)
         gl.store(where, column, mask, eviction_policy="evict_first")
+    if i == j:
+        store_roots(FACTOR, factor, member, j * TILE + gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS)), size, pivots)

@@ -1,6 +1,5 @@
 """Gluon names that differ between the supported Triton releases."""
 
-import triton
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -12,5 +11,3 @@ async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 # Made public in 3.9.
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
-# The shape that `tl.dot` gives the float64 instruction, which changed in 3.8.
-FLOAT64_MMA_ROWS = 16 if triton.__version__.startswith(("3.6.", "3.7.")) else 8

@@ -30,16 +30,21 @@ from gluon_kernels.products import (
 from gluon_kernels.ragged import or_bad_size, or_identity, size_of
 from gluon_kernels.registers import by_row, relayout
 from gluon_kernels.scales import reciprocal, scale_for
-from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside, offsets
-from gluon_kernels.tall import factor_tall
+from gluon_kernels.strided import Operands, Strides, coalesced, indices, offsets, whole_vectors
+from gluon_kernels.tall import factor_tall, store_roots
 
 
 @gluon.jit
 def locate(strides: Strides, n: gl.tensor, c: gl.tensor, layout: gl.constexpr) -> gl.tuple:
     """Block column c: offsets, which of them are inside the matrix, and which are in or below the diagonal tile."""
-    rows, columns = indices(32 * gl.num_warps(), TILE, layout)
-    columns += c * TILE
-    return offsets(strides, gl.program_id(0), rows, columns), inside(strides, rows, columns, n), rows >= c * TILE
+    rows, across = indices(32 * gl.num_warps(), TILE, layout)
+    left, edge = c * TILE, whole_vectors(n, strides)
+    corner = offsets(strides, gl.program_id(0), gl.to_tensor(0), left)
+    return (
+        corner + offsets(strides, gl.to_tensor(0), rows, across),
+        (rows < edge) & (across < edge - left),
+        rows >= left,
+    )
 
 
 @gluon.jit
@@ -101,7 +106,7 @@ def one_q4_128(
         scales = gl.allocate_shared_memory(gl.float32, [32 * WARPS], gl.SwizzledSharedLayout(1, 1, 1, [0]), scale)
         scales_by_tile = reinterpret(scales, gl.float32, [WARPS, TILE], scales.layout)
         shadow = new_parts(gl.float32, 2 * (WARPS - 1), 32 * WARPS)
-    failure = gl.full([32 * WARPS], NO_FAILURE, gl.int32, gl.SliceLayout(1, ROWS))
+    pivots = gl.full([32 * WARPS], 1, upcoming.dtype, gl.SliceLayout(1, ROWS))
 
     for c in range(gl.cdiv(size, TILE)):
         if SHADOWED:
@@ -111,18 +116,19 @@ def one_q4_128(
             block = minus_stored(upcoming, FACTOR, factor, n, c)
         upcoming = load_block_column(SOURCE, source, n, c + 1)  # travels during the pivot loop
 
-        finished, pivots = factor_tall(relayout(block, ROWS, False), c)
-        failure = gl.where(rows // TILE == c, failing_minor(pivots * unscale * unscale, rows, size), failure)
+        finished, tile_pivots = factor_tall(relayout(block, ROWS, False), c)
+        pivots = gl.where(rows // TILE == c, tile_pivots * unscale * unscale, pivots)
         if SHADOWED and (c + 1) * TILE < size:
             split_into((shadow.index(2 * c), shadow.index(2 * c + 1)), finished)
         columns = c * TILE + across
-        finished = gl.where(columns <= rows[:, None], finished * unscale[:, None], 0.0)
+        finished = gl.where(across <= (rows - c * TILE)[:, None], finished * unscale[:, None], 0.0)
         store_block_column(FACTOR, factor, n, c, or_identity(SIZES, size, finished, rows[:, None], columns))
 
     if SIZES is not None:
         for c in range(gl.cdiv(size, TILE), gl.cdiv(n, TILE)):
             store_block_column(FACTOR, factor, n, c, (rows[:, None] == c * TILE + across).to(upcoming.dtype))
-    first_failure = gl.min(failure, 0)
+    store_roots(FACTOR, factor, gl.program_id(0), rows, size, pivots)
+    first_failure = gl.min(failing_minor(pivots, rows, size), 0)
     gl.store(INFO + gl.program_id(0), or_bad_size(SIZES, size, gl.where(first_failure == NO_FAILURE, 0, first_failure)))
 
 

@@ -28,6 +28,7 @@ from gluon_kernels.block import HEIGHT, ROWS, WARPS, finish_block, store_identit
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import async_load, barrier, tma_load
 from gluon_kernels.history import history_dtype
+from gluon_kernels.long_sums import before_step, plan_runs
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, parts_for
 from gluon_kernels.ragged import size_of
@@ -35,7 +36,16 @@ from gluon_kernels.scales import load_scales, reciprocal
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, tile_at, tiles_in_panel, wait_for
 from gluon_kernels.steps import ROW_BYTES, new_ring, stage_of, step_rows, tiles_a_step
 from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside, offsets
-from gluon_kernels.warpgroup import SLAB, block_columns, copies_of, new_barriers, retire, slab_product, wgmma_layout
+from gluon_kernels.warpgroup import (
+    SLAB,
+    block_columns,
+    copies_of,
+    fence_async_global,
+    new_barriers,
+    retire,
+    slab_product,
+    wgmma_layout,
+)
 
 STAGES = gl.constexpr(3)
 # Two CTAs of two warpgroups share an SM. The fifth warp's group hands all but 24 registers to the one that computes.
@@ -70,12 +80,6 @@ def load_slabs(SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, task: gl.
 
 
 @gluon.jit
-def fence_async_global() -> None:
-    """Orders the stores that this thread has seen before the loads that it then asks of the copy engine."""
-    gl.inline_asm_elementwise("fence.proxy.async.global; // $0", "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
 def copy_steps(
     ring: gl.tuple, task: gl.tuple, COPIES: tma.tensor_descriptor, PROGRESS: gl.tensor, PRECISION: gl.constexpr
 ) -> None:
@@ -105,7 +109,12 @@ def multiply_steps(ring: gl.tuple, task: gl.tuple, slabs: gl.tuple, PRECISION: g
     _, n, size, i, j, first = task
     top, bottom = slabs
     begin = first // tiles_a_step(PRECISION)
+    if PRECISION == "full":  # the pivots wait for the last block column's steps, so the runs end before those
+        runs, due = plan_runs(slabs, n, first, j, WARPS)
     for step in range(begin, j // tiles_a_step(PRECISION)):
+        if PRECISION == "full":
+            totals, due = before_step((top, bottom), runs, step, due)
+            top, bottom = totals
         mbarrier.wait(filled.index(step % STAGES), (step - begin) // STAGES % 2)
         l_ik, l_jk = stage_of(buffers, step, parts_for(PRECISION))
         # A branch for each slab: in straight code both products would be in registers at once, and spill.

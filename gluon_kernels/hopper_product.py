@@ -17,11 +17,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
+from gluon_kernels.long_sums import compensated, zeros_like
 from gluon_kernels.products import TILE, split_tf32
 from gluon_kernels.steps import stage_of
-from gluon_kernels.strided import Strides
+from gluon_kernels.strided import Strides, indices, offsets, whole_vectors
 from gluon_kernels.tile_product import SIZE, UNSPECIALISED, Product, find_task, store_part
-from gluon_kernels.tiles import locate_in
 from gluon_kernels.warpgroup import SLAB, new_barriers, slab_product, wgmma_layout
 
 STAGES = gl.constexpr(2)  # a third is slower, and racecheck cannot follow a stage from one filler to the other
@@ -41,9 +41,15 @@ def fetch(
     BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor, k: gl.tensor, height: gl.tensor,
     end: gl.tensor,
 ) -> gl.tensor:  # fmt: skip
-    layout: gl.constexpr = in_fours(strides.lines_are_columns, strides.vector)
-    pointers, mask = locate_in(layout, BASE, strides, member, top, k, height, end, SIZE, TILE)
-    return gl.load(pointers, mask, other=0.0)
+    """A lane finds its other rows from its first, by distances that all lanes share. A pointer each would spill."""
+    rows, columns = indices(SIZE, TILE, in_fours(strides.lines_are_columns, strides.vector))
+    APART: gl.constexpr = SIZE if strides.lines_are_columns else 4 * strides.vector
+    first, further = top + rows % APART, rows // APART * APART
+    if not strides.lines_are_columns:
+        end = whole_vectors(end, strides)
+    start = BASE + offsets(strides, member, first, k)
+    mask = (further < height - first) & (columns < end - k)
+    return gl.load(start + offsets(strides, gl.to_tensor(0), further, columns), mask, other=0.0)
 
 
 @gluon.jit
@@ -73,12 +79,14 @@ def multiply_steps(
     buffers, filled, drained = ring
     _, _, _, _, _, begin, end = task
     total = gl.full([SLAB, SIZE], 0, gl.float32, wgmma_layout(gl.float32))
+    owed = zeros_like(total)
     for step in range(gl.cdiv(end - begin, TILE)):
         mbarrier.wait(filled.index(step % STAGES), step // STAGES % 2)
         a_ik, b_jk = stage_of(buffers, step)
-        total += slab_product(a_ik, b_jk, slab)
+        product = slab_product(a_ik, b_jk, slab, owed)
         mbarrier.arrive(drained.index(step % STAGES))
-    store_part(SOURCE, source, C, c, task, slab * SLAB, total * SCALE, PART)
+        total, owed = compensated(total, product)
+    store_part(SOURCE, source, C, c, task, slab * SLAB, total * -SCALE, PART)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)

@@ -25,6 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import tma_load
+from gluon_kernels.long_sums import before_step, plan_runs
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, parts_for
 from gluon_kernels.ragged import size_of
@@ -32,7 +33,16 @@ from gluon_kernels.scales import load_scaled, store_unscaled
 from gluon_kernels.steps import ROW_BYTES, new_ring, operand_at, step_rows, tiles_a_step
 from gluon_kernels.strided import Operands, Strides, coalesced
 from gluon_kernels.update_tiles import locate_tile, tile_update
-from gluon_kernels.warpgroup import SLAB, WIDTH, block_columns, copies_of, new_barriers, slab_product, wgmma_layout
+from gluon_kernels.warpgroup import (
+    SLAB,
+    WIDTH,
+    block_columns,
+    copies_of,
+    fence_async_global,
+    new_barriers,
+    slab_product,
+    wgmma_layout,
+)
 
 COPIER_REGISTERS, MULTIPLIER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
 
@@ -45,6 +55,7 @@ def copy_steps(ring: gl.tuple, task: gl.tuple, L21: tma.tensor_descriptor, PRECI
     STAGES: gl.constexpr = filled.shape[0]
     PARTS: gl.constexpr = parts_for(PRECISION)
     OPERANDS: gl.constexpr = buffers.shape[0] // STAGES // PARTS
+    fence_async_global()  # the previous launch wrote the operands with ordinary stores
     for step in range(steps):
         stage = step % STAGES
         mbarrier.wait(drained.index(stage), step // STAGES % 2 ^ 1)  # passes at once in the first lap
@@ -103,7 +114,7 @@ def multiply_steps(
     SCALES: gl.tensor, FIRST_SLAB: gl.constexpr, SLABS: gl.constexpr, PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
     buffers, filled, drained = ring
-    member, n, i, j, _, steps = task
+    member, n, i, j, begin, steps = task
     STAGES: gl.constexpr = filled.shape[0]
     WGMMA: gl.constexpr = wgmma_layout(buffers.dtype)
     FROM_ZERO: gl.constexpr = PRECISION == "fast"
@@ -116,7 +127,11 @@ def multiply_steps(
             total = load_scaled(SOURCE, source, SCALES, member, n, top + slab * SLAB, j * TILE, (SLAB, WIDTH), WGMMA)
         totals += (total,)
 
+    if PRECISION == "full":  # see `long_sums`
+        runs, due = plan_runs(totals, n, begin, begin + steps, 1)
     for step in range(steps):
+        if PRECISION == "full":
+            totals, due = before_step(totals, runs, begin + step, due)
         stage = step % STAGES
         mbarrier.wait(filled.index(stage), step // STAGES % 2)
         updated: gl.tuple = ()

@@ -15,9 +15,10 @@ from triton.experimental.gluon import language as gl
 
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
-from gluon_kernels.pivots import NO_FAILURE, failing_minor, minus_multiple, rsqrt
+from gluon_kernels.pivots import NO_FAILURE, failing_minor, minus_multiple
 from gluon_kernels.ragged import or_bad_size, or_identity, size_of
 from gluon_kernels.registers import by_row, column_of, side_by_side
+from gluon_kernels.roots import over_root
 from gluon_kernels.strided import Operands, Strides, offsets
 
 WARPS = gl.constexpr(4)
@@ -90,8 +91,7 @@ def one_a_lane(
         for earlier in gl.static_range(c):
             column = minus_multiple(column, columns[earlier], columns[earlier][c])
         failure = gl.minimum(failure, failing_minor(column[c], gl.to_tensor(c), size))
-        scale = rsqrt(column[c])
-        columns += ([entry * scale for entry in column],)
+        columns += (over_root(column, column[c], EXACT=True),)
     gl.store(INFO + member, or_bad_size(SIZES, size, gl.where(failure == NO_FAILURE, 0, failure)), member < batch)
 
     block = pack(columns, factor, SIZES, size)

@@ -12,36 +12,23 @@ The code updates whole blocks; the compiler drops the columns that nothing reads
 
 Entry (i, j) of L depends only on entries (r, c) of A with c <= r <= i. So whatever lies above the diagonal
 or below row n, NaN included, stays there: it needs no padding, only a select or a mask on the way out.
+
+Every subtraction from an entry rounds it, and 31 roundings of one sign would use up the accuracy promise. So products
+are summed from zero in groups, and each group is subtracted once (see `long_sums`).
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from gluon_kernels.long_sums import zeros_like
 from gluon_kernels.registers import BY_LANE, BY_ROW, as_rows, by_row, column_of, from_lane, side_by_side
+from gluon_kernels.roots import over_root, root, rsqrt
 
 STRIP = gl.constexpr(4)  # columns that are factored between two exchanges
 SPAN = gl.constexpr(8)  # columns that `solve_rows` finishes together
+SUMMED = gl.constexpr(16)  # columns whose products make one group
 INFINITY = gl.constexpr(float("inf"))
 NO_FAILURE = gl.constexpr(2**31 - 1)
-
-
-@gluon.jit
-def rough_rsqrt(x: gl.tensor) -> gl.tensor:
-    """For float64, to about 20 bits."""
-    return gl.inline_asm_elementwise("rsqrt.approx.ftz.f64 $0, $1;", "=d,d", [x], gl.float64, True, 1)
-
-
-@gluon.jit
-def rsqrt(x: gl.tensor) -> gl.tensor:
-    """libdevice's float64 version branches for values that no pivot may have, which stops the compiler from
-    overlapping it with other work. One third-order step from the estimate is good to about an ulp.
-    """
-    if x.dtype == gl.float64:
-        estimate = rough_rsqrt(x)
-        miss = 1.0 - x * estimate * estimate
-        return estimate + estimate * miss * (0.5 + 0.375 * miss)
-    else:
-        return gl.rsqrt(x)
 
 
 @gluon.jit
@@ -54,7 +41,7 @@ def minus_multiple(column: gl.tuple, other: gl.tuple, multiplier: gl.tensor) -> 
 
 
 @gluon.jit
-def factor_strip(corner: gl.tuple, own: gl.tuple) -> gl.tuple:
+def factor_strip(corner: gl.tuple, own: gl.tuple, EXACT: gl.constexpr) -> gl.tuple:
     """Four columns of L, and their pivots. `own[q]` is column q, with a part for each of this lane's rows.
 
     Every lane has a copy of the strip's 4 x 4 `corner`, and factors it for itself as four more rows on top of its
@@ -66,9 +53,8 @@ def factor_strip(corner: gl.tuple, own: gl.tuple) -> gl.tuple:
         column = corner[q] + own[q]
         for earlier in gl.static_range(q):
             column = minus_multiple(column, strip[earlier], strip[earlier][q])
-        scale = rsqrt(column[q])
         pivots += (column[q],)
-        strip += ([part * scale for part in column],)
+        strip += (over_root(column, column[q], EXACT),)
     return [column[STRIP:] for column in strip], pivots
 
 
@@ -80,46 +66,76 @@ def minus_products(block: gl.tensor, columns: gl.tuple, rows: gl.tuple) -> gl.te
 
 
 @gluon.jit
-def subtract_strip(blocks: gl.tuple, strip: gl.tuple) -> gl.tuple:
-    """A := A - l lᵀ on the lower triangle of blocks, for each column l of the strip."""
-    rows: gl.tuple = ()
+def plus_products(total: gl.tensor, columns: gl.tuple, rows: gl.tuple) -> gl.tensor:
+    for q in gl.static_range(STRIP):
+        total += columns[q][:, None] * rows[q]
+    return total
+
+
+@gluon.jit
+def minus_strip(levels: gl.tuple, strip: gl.tuple, rows: gl.tuple, first: gl.constexpr) -> gl.tuple:
+    """Subtract the strip that starts at column `first`, from a block that is held as two `levels`: block - group.
+
+    Returns the block from which to take the next strip, and the levels for the later ones. The next strip is spared
+    the group, which would lengthen the way to its pivots. Narrow blocks and float64 can afford every rounding.
+    """
+    block, group = levels
+    upcoming = minus_products(block - group, strip, rows)
+    if block.shape[1] <= SUMMED or block.dtype == gl.float64:
+        return upcoming, (upcoming, group)
+    elif (first + STRIP) % SUMMED == 0:
+        return upcoming, (block - plus_products(group, strip, rows), zeros_like(group))
+    else:
+        return upcoming, (block, plus_products(group, strip, rows))
+
+
+@gluon.jit
+def minus_block_column(blocks: gl.tuple, strips: gl.tuple) -> gl.tuple:
+    """A22 := A22 - L21 L21ᵀ, as one group. `strips[s][r]` has the four columns of strip s in block row r of L21."""
+    updated = [() for _ in blocks]
     for c in gl.static_range(len(blocks)):
-        rows += (as_rows([column[c] for column in strip], blocks[0][0].shape[1]),)
-    updated: gl.tuple = ()
-    for r in gl.static_range(len(blocks)):
-        block_row: gl.tuple = ()
-        for c in gl.static_range(r + 1):
-            block_row += (minus_products(blocks[r][c], [column[r] for column in strip], rows[c]),)
-        updated += (block_row,)
+        groups = [zeros_like(block_row[c]) for block_row in blocks[c:]]
+        for s in gl.static_range(len(strips)):
+            rows = as_rows(strips[s][c], blocks[0][0].shape[1])
+            for r in gl.static_range(c, len(blocks)):
+                groups = groups[1:] + (plus_products(groups[0], strips[s][r], rows),)
+        for r in gl.static_range(c, len(blocks)):
+            updated = updated[:r] + (updated[r] + (blocks[r][c] - groups[r - c],),) + updated[r + 1 :]
     return updated
 
 
 @gluon.jit
-def factor_block_column(blocks: gl.tuple) -> gl.tuple:
+def factor_block_column(blocks: gl.tuple, EXACT: gl.constexpr) -> gl.tuple:
     """L11 := chol(A11),  L21 := A21 L11⁻ᵀ,  A22 := A22 - L21 L21ᵀ,  in one warp, where A11 is the first block.
 
     `blocks[r][c]`, c <= r, is a lower triangle of blocks. Returns the finished block column, what is left
-    of the triangle, and the pivots: lane k of a group gets pivot k.
+    of the triangle, and the pivots: lane k of a group gets pivot k. For EXACT, see `roots`.
     """
     GROUP: gl.constexpr = blocks[0][0].shape[1]
     lane = gl.arange(0, 32, BY_LANE) % GROUP
     pivots = gl.full([32], 0, blocks[0][0].dtype, BY_LANE)
-    columns: gl.tuple = ()
+    states = [(block_row[0], (block_row[0], zeros_like(block_row[0]))) for block_row in blocks]  # see `minus_strip`
+    strips: gl.tuple = ()
     for first in gl.static_range(0, GROUP, STRIP):
         own: gl.tuple = ()
         for k in gl.static_range(first, first + STRIP):
-            own += ([column_of(block_row[0], k) for block_row in blocks],)
+            own += ([column_of(state[0], k) for state in states],)
         corner = [[from_lane(column[0], first + row, GROUP) for row in (0, 1, 2, 3)] for column in own]
-        strip, strip_pivots = factor_strip(corner, own)
-        blocks = subtract_strip(blocks, strip)
-        columns += strip
+        columns, strip_pivots = factor_strip(corner, own, EXACT)
+        rows = as_rows([column[0] for column in columns], GROUP)
+        strip: gl.tuple = ()
+        for r in gl.static_range(len(blocks)):
+            strip += ([column[r] for column in columns],)
+            states = states[1:] + (minus_strip(states[0][1], strip[r], rows, first),)
+        strips += (strip,)
         for q in gl.static_range(STRIP):
             pivots = gl.where(lane == first + q, strip_pivots[q], pivots)
 
     finished: gl.tuple = ()
     for r in gl.static_range(len(blocks)):
-        finished += (side_by_side([column[r][:, None] for column in columns]),)
-    return finished, [block_row[1:] for block_row in blocks[1:]], pivots
+        finished += (side_by_side([side_by_side([column[:, None] for column in each[r]]) for each in strips]),)
+    rest = [block_row[1:] for block_row in blocks[1:]]
+    return finished, minus_block_column(rest, [each[1:] for each in strips]), pivots
 
 
 @gluon.jit
@@ -142,21 +158,31 @@ def solve_rows(block: gl.tensor, transposed: gl.shared_memory_descriptor, roundi
         span = side_by_side([column_of(block, first + c)[:, None] for c in (0, 1, 2, 3, 4, 5, 6, 7)])
         multipliers = transposed.slice(first, SPAN, 1)
         reciprocals, _ = gl.broadcast(multipliers.slice(31, 1).load(layout), span)
-        for k in gl.static_range(first + SPAN):
-            if k >= first:
-                column = column_of(span, k - first) * column_of(reciprocals, k - first)
-                if rounding is not None:
-                    column = column.to(rounding).to(block.dtype)
-                columns += (column[:, None],)
+        for earlier in gl.static_range(0, first, SUMMED):
+            group = zeros_like(span)
+            for k in gl.static_range(earlier, min(first, earlier + SUMMED)):
+                group += columns[k] * multipliers.slice(k, 1).load(layout)
+            span -= group
+        for k in gl.static_range(first, first + SPAN):
+            column = column_of(span, k - first) * column_of(reciprocals, k - first)
+            if rounding is not None:
+                column = column.to(rounding).to(block.dtype)
+            columns += (column[:, None],)
             span -= columns[k] * multipliers.slice(k, 1).load(layout)
     return side_by_side(columns)
 
 
 @gluon.jit
-def lower_triangle(block: gl.tensor) -> gl.tensor:
+def lower_triangle(block: gl.tensor, pivots: gl.tensor, EXACT: gl.constexpr) -> gl.tensor:
+    """A finished diagonal block as the caller gets it. If it was not factored EXACTly, its roots are taken again."""
     GROUP: gl.constexpr = block.shape[1]
-    rows = gl.arange(0, 32, BY_LANE) % GROUP
-    return gl.where(gl.arange(0, GROUP, gl.SliceLayout(0, BY_ROW))[None, :] <= rows[:, None], block, 0.0)
+    rows, columns = (
+        (gl.arange(0, 32, BY_LANE) % GROUP)[:, None],
+        gl.arange(0, GROUP, gl.SliceLayout(0, BY_ROW))[None, :],
+    )
+    if not EXACT:
+        block = gl.where(columns == rows, root(pivots)[:, None], block)
+    return gl.where(columns <= rows, block, 0.0)
 
 
 @gluon.jit

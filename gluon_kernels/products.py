@@ -12,7 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from gluon_kernels.compat import FLOAT64_MMA_ROWS
+from gluon_kernels.float64_mma import instruction_rows, mma_float64
+from gluon_kernels.long_sums import zeros_like
 
 TILE = gl.constexpr(32)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(64, 16))
@@ -21,7 +22,7 @@ SWIZZLED_FLOAT64 = gl.constexpr(gl.SwizzledSharedLayout(4, 1, 4, [1, 0]))
 
 @gluon.constexpr_function
 def mma_layout(dtype: gl.dtype, warps_down: int, warps_across: int) -> gl.NVMMADistributedLayout:
-    rows = FLOAT64_MMA_ROWS if dtype == gl.float64 else 16
+    rows = instruction_rows() if dtype == gl.float64 else 16
     return gl.NVMMADistributedLayout([2, 0], [warps_down, warps_across], [rows, 8])
 
 
@@ -63,16 +64,16 @@ def split_into(buffers: gl.tuple, tile: gl.tensor) -> None:
 
 
 @gluon.jit
-def split_product(left: gl.tuple, right: gl.tuple, layout: gl.constexpr) -> gl.tensor:
-    """left @ rightᵀ from (high, low) pairs, without low @ lowᵀ, which is under float32's rounding.
+def split_product(left: gl.tuple, right: gl.tuple, owed: gl.tensor) -> gl.tensor:
+    """owed + left @ rightᵀ from (high, low) pairs, without low @ lowᵀ, which is under float32's rounding.
 
     Tensor cores round their fp16 sums toward zero, and over a long sum that bias grows to hundreds of eps.
-    So a product starts from zero, takes its small terms first, and is added to the total in ordinary float32.
+    So a product starts from next to nothing, takes its small terms first, and joins the total in ordinary float32.
     """
+    layout: gl.constexpr = owed.type.layout
     left_high, left_low = [part.load(gl.DotOperandLayout(0, layout, 2)) for part in left]
     right_high, right_low = [part.permute([1, 0]).load(gl.DotOperandLayout(1, layout, 2)) for part in right]
-    product = gl.full([left_high.shape[0], right_high.shape[1]], 0, gl.float32, layout)
-    product = mma_v2(left_low, right_high, product)
+    product = mma_v2(left_low, right_high, owed)
     product = mma_v2(left_high, right_low, product)
     return mma_v2(left_high, right_high, product)
 
@@ -91,7 +92,7 @@ def plain_product(
 @gluon.jit
 def minus_float64(total: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.tensor:
     """total - left @ right, from registers. `* -1.0` folds into the instruction; `-left` would cost a subtraction."""
-    return mma_v2(left * -1.0, right, total)
+    return mma_float64(left * -1.0, right, total)
 
 
 @gluon.jit
@@ -110,12 +111,12 @@ def minus_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tenso
     elif len(left) == 1:
         return total - plain_product(left[0], right[0], layout)
     else:
-        return total - split_product(left, right, layout)
+        return total - split_product(left, right, zeros_like(total))
 
 
 @gluon.constexpr_function
 def operand_layout(dtype: gl.dtype, by_column: bool) -> gl.SwizzledSharedLayout:
-    """For an operand of `plus_unscaled`. No bank conflicts when lanes read it as `mma_v2` wants it."""
+    """For an operand of `unscaled_product`. No bank conflicts when lanes read it as `mma_v2` wants it."""
     order = [0, 1] if by_column else [1, 0]
     if dtype == gl.float64:
         return gl.SwizzledSharedLayout(4, 1, 4, order)
@@ -130,18 +131,20 @@ def split_tf32(tile: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def plus_unscaled(total: gl.tensor, left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    """total + left @ rightᵀ, for operands that nothing bounds in advance, as nothing bounds a solution.
+def unscaled_product(
+    left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, start: gl.tensor
+) -> gl.tensor:
+    """start + left @ rightᵀ, for operands that nothing bounds in advance, as nothing bounds a solution.
 
-    TF32 has float32's range, at half the rate of fp16. The sums are made as in `split_product` and `minus_product`.
+    TF32 has float32's range, at half the rate of fp16. In float32 `start` must be small, as in `split_product`.
     """
-    layout: gl.constexpr = total.type.layout
+    layout: gl.constexpr = start.type.layout
     a, b = left.load(gl.DotOperandLayout(0, layout, 1)), right.permute([1, 0]).load(gl.DotOperandLayout(1, layout, 1))
-    if total.dtype == gl.float64:
-        return mma_v2(a, b, total)
+    if start.dtype == gl.float64:
+        return mma_float64(a, b, start)
     else:
         a_high, a_low = split_tf32(a)
         b_high, b_low = split_tf32(b)
-        product = mma_v2(a_low, b_high, gl.full(total.shape, 0, gl.float32, layout), input_precision="tf32")
+        product = mma_v2(a_low, b_high, start, input_precision="tf32")
         product = mma_v2(a_high, b_low, product, input_precision="tf32")
-        return total + mma_v2(a_high, b_high, product, input_precision="tf32")
+        return mma_v2(a_high, b_high, product, input_precision="tf32")

@@ -22,6 +22,7 @@ from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
 from gluon_kernels.history import refunded, store_history
+from gluon_kernels.long_sums import before_step, plan_runs
 from gluon_kernels.mail import mailbox, post, receive
 from gluon_kernels.pivots import (
     factor_block_column,
@@ -69,7 +70,13 @@ def absorb(
     """Subtract block columns `first` to j - 1. If the next one is ready, it travels while this one multiplies."""
     ring = new_parts(tile.dtype, 4 * PARTS, TILE)
     ready, requested = first, first
+    IN_RUNS: gl.constexpr = tile.dtype == gl.float32 and PARTS == 2
+    if IN_RUNS:  # see `long_sums`. They end before the last step, which the pivots wait for
+        runs, due = plan_runs((tile, diagonal), n, first, j, 1)
     for k in range(first, j):
+        if IN_RUNS:
+            totals, due = before_step((tile, diagonal), runs, k, due)
+            tile, diagonal = totals
         l_ik, l_jk = stage_of(ring, k, PARTS)
         if k == j - 1:
             split_into(l_jk, receive(mailbox(MAIL, member, n, j, k), i - j, tile.dtype))
@@ -172,11 +179,11 @@ def ryuko_panel(
         a_ii = diagonal.load(BY_ROW) if dtype == gl.float64 else gl.convert_layout(diagonal, BY_ROW)
         if DIAGONAL is not None:
             a_ii = refunded(a_ii, at_first, rows[:, None] == i * TILE + across)
-        finished, _, pivots = factor_block_column(((a_ii,),))
+        finished, _, pivots = factor_block_column(((a_ii,),), EXACT=False)
         if i + 1 < tiles:
             post(mailbox(MAIL, member, n, i, i), for_solving(finished[0], pivots))
         report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, rows, size), 0))
-        l_ii = lower_triangle(finished[0]) * unscale[:, None]
+        l_ii = lower_triangle(finished[0], pivots, EXACT=False) * unscale[:, None]
         store_tile(FACTOR, factor, member, n, i, i, or_identity(SIZES, size, l_ii, rows[:, None], i * TILE + across))
 
     # Nothing waits for the caller's copy, so it comes last.

@@ -11,8 +11,9 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
+from gluon_kernels.long_sums import compensated, zeros_like
 from gluon_kernels.prepare import Scratch
-from gluon_kernels.products import TILE, minus_product, mma_layout, parts_for
+from gluon_kernels.products import TILE, minus_product, mma_layout, parts_for, split_product
 from gluon_kernels.ragged import size_of
 from gluon_kernels.scales import load_scaled, store_unscaled
 from gluon_kernels.shadow import request_parts, shadow_rows
@@ -53,7 +54,7 @@ def split_update(
         tile = gl.full([SIZE, SIZE], 0, dtype, MMA)
         if dtype == gl.float32:
             tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
-        ring = new_ring(dtype, 2 * STAGES, SIZE, PRECISION)
+        ring, owed = new_ring(dtype, 2 * STAGES, SIZE, PRECISION), zeros_like(tile)
         begin, end = [2 * k if dtype == gl.float64 else k // tiles_a_step(PRECISION) for k in (start, first)]
         for step in range(begin - (STAGES - 1), end):
             async_copy.wait_group(STAGES - 2)
@@ -65,7 +66,10 @@ def split_update(
             async_copy.commit_group()
             if step >= begin:
                 l_ik, l_jk = stage_of(ring, step, PARTS)
-                tile = minus_product(tile, l_ik, l_jk)
+                if PARTS == 2:
+                    tile, owed = compensated(tile, split_product(l_ik, l_jk, owed))
+                else:
+                    tile = minus_product(tile, l_ik, l_jk)
         if dtype == gl.float64:  # A comes in last: see `minus_product`
             tile += load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
         store_unscaled(FACTOR, factor, SCALES, member, n, i * TILE, j * TILE, tile)

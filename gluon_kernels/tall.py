@@ -12,10 +12,13 @@ the same instructions on entries that are never kept.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from gluon_kernels.compat import reinterpret
-from gluon_kernels.pivots import STRIP, factor_strip, minus_multiple, minus_products
+from gluon_kernels.compat import barrier, reinterpret
+from gluon_kernels.long_sums import zeros_like
+from gluon_kernels.pivots import STRIP, factor_strip, minus_multiple, minus_strip
 from gluon_kernels.products import TILE
 from gluon_kernels.registers import UNSWIZZLED, by_row, column_of, four_rows, side_by_side
+from gluon_kernels.roots import root
+from gluon_kernels.strided import Strides, offsets
 
 
 @gluon.jit
@@ -62,19 +65,30 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
     lane = gl.arange(0, HEIGHT, gl.SliceLayout(1, by_row(HEIGHT))) % TILE
     pivots = column_of(block, 0)
     columns: gl.tuple = ()
+    levels = (block, zeros_like(block))  # see `minus_strip`
     offer(corners[0], four_columns(block, 0))
     corner = [four_columns(row, 0) for row in from_warp(corners[0], c)]
     for after in gl.static_range(STRIP, TILE + 1, STRIP):
-        parts, strip_pivots = factor_strip(corner, [(column,) for column in four_columns(block, after - STRIP)])
+        own = [(column,) for column in four_columns(block, after - STRIP)]
+        parts, strip_pivots = factor_strip(corner, own, EXACT=False)
         strip = [column[0] for column in parts]
         if after < TILE:
-            offer(corners[after // STRIP % 2], four_columns(block, after))
+            offer(corners[after // STRIP % 2], four_columns(levels[0] - levels[1], after))
             offer(strips[after // STRIP % 2], strip)
             corner = [four_columns(row, after) for row in from_warp(corners[after // STRIP % 2], c)]
             multipliers = from_warp(strips[after // STRIP % 2], c)
             corner = corner_minus_strip(corner, [four_columns(row, after) for row in multipliers])
-            block = minus_products(block, strip, multipliers)
+            block, levels = minus_strip(levels, strip, multipliers, after - STRIP)
         columns += strip
         for q in gl.static_range(STRIP):
             pivots = gl.where(lane == after - STRIP + q, strip_pivots[q], pivots)
     return side_by_side([column[:, None] for column in columns]), pivots
+
+
+@gluon.jit
+def store_roots(
+    FACTOR: gl.tensor, strides: Strides, member: gl.tensor, rows: gl.tensor, size: gl.tensor, pivots: gl.tensor
+) -> None:
+    """Overwrite the diagonal that was stored with the block columns, which is only right to about an ulp."""
+    barrier()  # orders those stores, which other lanes made, before this one
+    gl.store(FACTOR + offsets(strides, member, rows, rows), root(pivots), rows < size)

@@ -16,7 +16,8 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
-from gluon_kernels.products import TILE, mma_layout, operand_layout, plus_unscaled
+from gluon_kernels.long_sums import compensated, zeros_like
+from gluon_kernels.products import TILE, mma_layout, operand_layout, unscaled_product
 from gluon_kernels.strided import Strides, entries, indices, strides_of
 from gluon_kernels.tiles import request
 from gluon_kernels.update_tiles import in_bands
@@ -96,6 +97,7 @@ def tile_product(
         a_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, a.lines_are_columns))
         b_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, b.lines_are_columns))
         total = gl.full([SIZE, SIZE], 0, dtype, mma_layout(dtype, 2, 4))
+        owed = zeros_like(total)
         for step in range(1 - STAGES, gl.cdiv(end - begin, DEPTH)):
             async_copy.wait_group(STAGES - 2)
             barrier()  # this step has arrived for every warp, and no warp still reads the stage that is refilled next
@@ -105,8 +107,12 @@ def tile_product(
                 request(b_ring.index(ahead % STAGES), B, b, member, left, begin + ahead * DEPTH, width, end)
             async_copy.commit_group()
             if step >= 0:
-                total = plus_unscaled(total, a_ring.index(step % STAGES), b_ring.index(step % STAGES))
-        store_part(SOURCE, source, C, c, task, 0, total * SCALE, PART)
+                a_ik, b_jk = a_ring.index(step % STAGES), b_ring.index(step % STAGES)
+                if dtype == gl.float64:  # no room for a second tile, so the tensor cores keep the sum
+                    total = unscaled_product(a_ik, b_jk, total)
+                else:
+                    total, owed = compensated(total, unscaled_product(a_ik, b_jk, owed))
+        store_part(SOURCE, source, C, c, task, 0, total * (SCALE if dtype == gl.float64 else -SCALE), PART)
 
 
 def launch_tile_product(product: Product, chained: bool) -> Launch:

@@ -19,8 +19,9 @@ from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.chains import HEADER, Flags, draw_link, top_of
 from gluon_kernels.compat import barrier
+from gluon_kernels.long_sums import compensated, zeros_like
 from gluon_kernels.pivots import solve_rows
-from gluon_kernels.products import TILE, mma_layout, operand_layout, plus_unscaled
+from gluon_kernels.products import TILE, mma_layout, operand_layout, unscaled_product
 from gluon_kernels.registers import BY_ROW, UNSWIZZLED, column_of, relayout, side_by_side
 from gluon_kernels.schedule import COUNTER_STRIDE, publish, wait_for
 from gluon_kernels.strided import Strides, coalesced, entries, indices, offsets, strides_of
@@ -69,12 +70,11 @@ def minus_earlier_links(
 ) -> gl.tensor:  # fmt: skip
     """A step is one link, or half of one in float64. The next travels while this one multiplies, as far as it can."""
     DEPTH: gl.constexpr = TILE // 2 if tile.dtype == gl.float64 else TILE
-    MMA: gl.constexpr = tile.type.layout
     member, chain, first, link, left, n, columns = task
     t_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, t.lines_are_columns))
     x_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, x.lines_are_columns))
     top, begin, end = top_of(link, n, UPPER), first * (TILE // DEPTH), link * (TILE // DEPTH)
-    ready = begin
+    ready, owed = begin, zeros_like(tile)
     for step in range(begin - 1, end):
         if (step >= begin) & (step >= ready):
             ready = wait_for(PROGRESS, chain, chain, step // (TILE // DEPTH), MAILED=False) * (TILE // DEPTH)
@@ -89,9 +89,7 @@ def minus_earlier_links(
         if step >= begin:
             async_copy.wait_group(1)
             barrier()  # every lane's share of this step has arrived
-            tile -= plus_unscaled(
-                gl.full(tile.shape, 0, tile.dtype, MMA), x_ring.index(step % 2), t_ring.index(step % 2)
-            )
+            tile, owed = compensated(tile, unscaled_product(x_ring.index(step % 2), t_ring.index(step % 2), owed))
             barrier()  # no lane still reads the stage that is refilled next
     return tile
 

@@ -8,11 +8,12 @@ from gluon_kernels.strided import Strides, coalesced, indices, offsets, whole_ve
 
 
 @gluon.jit
-def locate_in(
-    layout: gl.constexpr, BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor, left: gl.tensor,
-    height: gl.tensor, width: gl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
+def locate(
+    BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor, left: gl.tensor, height: gl.tensor,
+    width: gl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Pointers to a tile of a matrix of `height` x `width`, and their mask."""
+    """Pointers to a tile of a matrix of `height` x `width`, in the layout that coalesces, and their mask."""
+    layout: gl.constexpr = coalesced(HEIGHT, WIDTH, strides.lines_are_columns, strides.vector, gl.num_warps())
     rows, columns = indices(HEIGHT, WIDTH, layout)
     if strides.lines_are_columns:
         height = whole_vectors(height, strides)
@@ -20,16 +21,6 @@ def locate_in(
         width = whole_vectors(width, strides)
     corner = BASE + offsets(strides, member, top, left)
     return corner + offsets(strides, gl.to_tensor(0), rows, columns), (rows < height - top) & (columns < width - left)
-
-
-@gluon.jit
-def locate(
-    BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor, left: gl.tensor, height: gl.tensor,
-    width: gl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """`locate_in`, in the layout that coalesces."""
-    layout: gl.constexpr = coalesced(HEIGHT, WIDTH, strides.lines_are_columns, strides.vector, gl.num_warps())
-    return locate_in(layout, BASE, strides, member, top, left, height, width, HEIGHT, WIDTH)
 
 
 @gluon.jit

@@ -18,6 +18,7 @@ from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.chains import Flags, draw_link, top_of
 from gluon_kernels.compat import barrier
+from gluon_kernels.long_sums import compensated, zeros_like
 from gluon_kernels.products import TILE
 from gluon_kernels.registers import BY_LANE, BY_ROW, swizzled
 from gluon_kernels.strided import Strides, entries, strides_of
@@ -37,14 +38,14 @@ def row_sums(products: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def earlier_links(
-    T: gl.tensor, t: Strides, FLAGS: gl.tensor, member: gl.tensor, chain: gl.tensor, link: gl.tensor, n: gl.tensor,
-    UPPER: gl.constexpr,
+def minus_earlier_links(
+    total: gl.tensor, T: gl.tensor, t: Strides, FLAGS: gl.tensor, member: gl.tensor, chain: gl.tensor, link: gl.tensor,
+    n: gl.tensor, UPPER: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Σ T[i,k] x[k]"""
+    """total - Σ T[i,k] x[k]"""
     dtype: gl.constexpr = T.dtype.element_ty
     ring = gl.allocate_shared_memory(dtype, [STAGES, TILE, TILE], swizzled(dtype, t.lines_are_columns))
-    total = gl.full([TILE], 0, dtype, BY_LANE)
+    owed = zeros_like(total)
     for k in range(1 - STAGES, link):
         ahead = k + STAGES - 1
         if ahead < link:
@@ -56,7 +57,7 @@ def earlier_links(
             t_ik = ring.index(k % STAGES).load(BY_ROW)
             barrier()  # no lane still reads the stage that is refilled next
             x_k = receive(mailbox(FLAGS, chain, k, n, dtype), dtype)
-            total += row_sums(t_ik * gl.convert_layout(x_k, IN_EVERY_LANE)[None, :])
+            total, owed = compensated(total, owed + row_sums(t_ik * gl.convert_layout(x_k, IN_EVERY_LANE)[None, :]))
     return total
 
 
@@ -76,7 +77,7 @@ def vector_solve(
     reciprocals = diagonal_reciprocals(T, t, member, rows, n, unit)
     t_ii = gl.convert_layout(t_ii, BY_ROW)
     if FLAGS is not None:  # rows past n come first in an upper triangle, and must stay zero
-        values = gl.where(rows < n, values - earlier_links(T, t, FLAGS, member, chain, link, n, UPPER), 0.0)
+        values = gl.where(rows < n, minus_earlier_links(values, T, t, FLAGS, member, chain, link, n, UPPER), 0.0)
     (solved,) = substitute(((t_ii,),), (reciprocals,), (values[:, None],), UPPER)
     solved = gl.convert_layout(gl.reshape(solved, [TILE]), BY_LANE, assert_trivial=True)
     if FLAGS is not None and (link + 1) * TILE < n:

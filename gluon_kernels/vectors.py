@@ -11,6 +11,7 @@ As in `pivots`, each group of G lanes has a matrix of its own, which may be a tr
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from gluon_kernels.long_sums import zeros_like
 from gluon_kernels.registers import BY_ROW, column_of
 from gluon_kernels.strided import Strides, indices, offsets
 
@@ -33,18 +34,22 @@ def substitute(blocks: gl.tuple, reciprocals: gl.tuple, values: gl.tuple, UPPER:
     """T⁻¹ values. Block row r, in the order of solving, has `blocks[r][c]`, c <= r, and `values[r]` of [32, columns].
 
     Of a diagonal block only the strict triangle is used. `reciprocals[r]` stands for its diagonal.
+    The products of any other block are summed from zero and subtracted once (see `long_sums`).
     """
     GROUP: gl.constexpr = blocks[0][0].shape[1]
     lanes, columns = indices(32, values[0].shape[1], BY_ROW)
     first_lane, row = (lanes & -GROUP) + 0 * columns, lanes % GROUP
     solved: gl.tuple = ()
     for c in gl.static_range(len(blocks)):
+        own, groups = values[0], [zeros_like(each) for each in values[1:]]
         for k in gl.static_range(GROUP - 1 if UPPER else 0, -1 if UPPER else GROUP, -1 if UPPER else 1):
-            x_k = gl.gather(values[0] * reciprocals[c][:, None], first_lane + k, 0)
-            updated: gl.tuple = ()
-            for r in gl.static_range(c, len(blocks)):
-                updated += (values[r - c] - column_of(blocks[r][c], k)[:, None] * x_k,)
-            values = (gl.where(row < k if UPPER else row > k, updated[0], values[0]),) + updated[1:]
-        solved += (values[0] * reciprocals[c][:, None],)
-        values = values[1:]
+            x_k = gl.gather(own * reciprocals[c][:, None], first_lane + k, 0)
+            own = gl.where(row < k if UPPER else row > k, own - column_of(blocks[c][c], k)[:, None] * x_k, own)
+            for r in gl.static_range(c + 1, len(blocks)):
+                groups = groups[1:] + (groups[0] + column_of(blocks[r][c], k)[:, None] * x_k,)
+        solved += (own * reciprocals[c][:, None],)
+        later: gl.tuple = ()
+        for r in gl.static_range(len(groups)):
+            later += (values[r + 1] - groups[r],)
+        values = later
     return solved

@@ -25,6 +25,12 @@ from gluon_kernels.strided import Operands, Strides, indices, offsets, whole_vec
 
 
 @gluon.constexpr_function
+def is_exact(group: int, blocks: int) -> bool:
+    """Whether to divide by roots exactly (see `roots`). Up to n = 32 memory is the limit, so that costs little."""
+    return group * blocks <= 32
+
+
+@gluon.constexpr_function
 def along_lines(length: int, lines_are_columns: bool, vector: int) -> gl.BlockedLayout:
     """Coalesced. A lane keeps to neighbouring columns if they are unaligned, so they arrive with one row a lane."""
     lanes = length // vector
@@ -128,9 +134,9 @@ def factor_in_warp(
     blocks = load_triangle(SOURCE, source, (first, batch), n, GROUP, BLOCKS)
     finished: gl.tuple = ()
     for c in gl.static_range(BLOCKS):
-        block_column, blocks, pivots = factor_block_column(blocks)
+        block_column, blocks, pivots = factor_block_column(blocks, is_exact(GROUP, BLOCKS))
         failure = gl.minimum(failure, failing_minor(pivots, c * GROUP + lane % GROUP, size))
-        block_column = (lower_triangle(block_column[0]),) + block_column[1:]
+        block_column = (lower_triangle(block_column[0], pivots, is_exact(GROUP, BLOCKS)),) + block_column[1:]
         if SIZES is not None:
             padded: gl.tuple = ()
             for r in gl.static_range(c, BLOCKS):

@@ -16,11 +16,12 @@ from triton.experimental.gluon import language as gl
 
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
-from gluon_kernels.pivots import NO_FAILURE, factor_block_column, failing_minor, rsqrt
+from gluon_kernels.pivots import NO_FAILURE, factor_block_column, failing_minor
 from gluon_kernels.registers import BY_LANE, BY_ROW
+from gluon_kernels.roots import rsqrt
 from gluon_kernels.strided import Strides, entries, indices, strides_of
 from gluon_kernels.vectors import diagonal_reciprocals, substitute
-from gluon_kernels.warp_local import load_triangle, transposed
+from gluon_kernels.warp_local import is_exact, load_triangle, transposed
 
 ENOUGH_WARPS = 1024
 
@@ -84,7 +85,7 @@ def factor_and_keep(blocks: gl.tuple, n: gl.tensor) -> gl.tuple:
     lower: gl.tuple = ()
     reciprocals: gl.tuple = ()
     for c in gl.static_range(BLOCKS):
-        block_column, blocks, pivots = factor_block_column(blocks)
+        block_column, blocks, pivots = factor_block_column(blocks, is_exact(GROUP, BLOCKS))
         failure = gl.minimum(failure, failing_minor(pivots, c * GROUP + row, n))
         pivots = gl.where(c * GROUP + row < n, pivots, 1.0)
         logarithms += gl.log(pivots)

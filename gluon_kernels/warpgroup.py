@@ -27,17 +27,23 @@ def copies_of(scratch: Scratch) -> TensorDescriptor:
 
 
 @gluon.jit
-def slab_product(left: gl.tuple, right: gl.tuple, slab: gl.constexpr) -> gl.tensor:
-    """64 rows of left @ rightᵀ, for one of the `steps`. From zero, for the reason given at `split_product`.
+def fence_async_global() -> None:
+    """Orders the stores that this thread has seen before the loads that it then asks of the copy engine."""
+    gl.inline_asm_elementwise("fence.proxy.async.global; // $0", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def slab_product(left: gl.tuple, right: gl.tuple, slab: gl.constexpr, owed: gl.tensor = None) -> gl.tensor:
+    """64 rows of left @ rightᵀ, for one of the `steps`. From zero or what is `owed`: see `split_product`.
 
     That matters most in fp8, whose sums keep only about 14 bits.
     """
     left, right = [part.slice(slab * SLAB, SLAB) for part in left], [part.permute([1, 0]) for part in right]
-    product = gl.full([SLAB, WIDTH], 0, gl.float32, wgmma_layout(left[0].dtype))
+    product = gl.full([SLAB, WIDTH], 0, gl.float32, wgmma_layout(left[0].dtype)) if owed is None else owed
     if len(left) == 2:  # low x high and high x low come first
-        product = warpgroup_mma(left[1], right[0], product, use_acc=False, is_async=True)
+        product = warpgroup_mma(left[1], right[0], product, use_acc=owed is not None, is_async=True)
         product = warpgroup_mma(left[0], right[1], product, is_async=True)
-    product = warpgroup_mma(left[0], right[0], product, use_acc=len(left) == 2, is_async=True)
+    product = warpgroup_mma(left[0], right[0], product, use_acc=len(left) == 2 or owed is not None, is_async=True)
     return warpgroup_mma_wait(0, [product])
 
 

@@ -231,6 +231,12 @@ def rsqrt(x):
     return value(1 / np.sqrt(np.where(np.abs(x) < np.finfo(x.dtype).tiny, x * 0, x)))
 
 
+def fma(a, b, c):
+    """In a wider type, which for float64 leaves a cancelled result 11 bits."""
+    wide = np.longdouble if a.dtype == "f8" else np.float64
+    return value((a.astype(wide) * b + c).astype(a.dtype))
+
+
 def where(condition, a, b):
     if isinstance(a, Pointer):
         return Pointer(a.memory, np.where(condition, a.offsets, b.offsets))
@@ -294,6 +300,7 @@ OPERATIONS = {
     "permute": lambda x, order: x.transpose(order),
     "where": where,
     "div_rn": lifted(np.divide),
+    "fma": fma,
     "log": lifted(np.log),
     "sum": lifted(np.sum),
     "sqrt": lifted(np.sqrt),
@@ -312,6 +319,7 @@ PTX_HELPERS = {
     "rough_rsqrt": lambda x: (rsqrt(x).view("u8") >> 32 << 32).view("f8"),
     "follow_previous_launch": nothing,
     "fence_async_global": nothing,
+    "mma_float64": mma_v2,
 }
 
 
@@ -348,7 +356,7 @@ def translate(thing):
     if isinstance(thing, gl.constexpr):
         return thing.value
     if isinstance(thing, ConstexprFunction):
-        return thing.fn
+        return nothing if thing.fn.__name__ == "mma_layout" else thing.fn  # which would start the compiler
     if isinstance(thing, types.FunctionType) and hasattr(thing, "__triton_builtin__"):
         return OPERATIONS.get(thing.__name__, thing)
     if not isinstance(thing, GluonJITFunction):

@@ -47,6 +47,24 @@ def spd(
     return (A + A.mT).mul_(0.5).to(dtype)
 
 
+def minus_product(B: torch.Tensor, M: torch.Tensor, X: torch.Tensor) -> torch.Tensor:
+    """B - M X in float64. A plain product of float64 operands would round as much as the solve that it measures.
+
+    So each is split, and the leading parts are so short that their product is exact in any order of summation.
+    """
+    if X.dtype != torch.float64:
+        return B - M.double() @ X.double()
+
+    def leading(operand: torch.Tensor, depth: int) -> torch.Tensor:
+        bits = (52 - operand.shape[depth].bit_length()) // 2
+        exponent = operand.abs().amax(depth, keepdim=True).frexp().exponent.clamp(min=-900) - bits
+        unit = torch.exp2(exponent.double())
+        return (operand / unit).round_().mul_(unit)
+
+    M_high, X_high = leading(M, -1), leading(X, -2)
+    return (B - M_high @ X_high).sub_(M_high @ (X - X_high)).sub_((M - M_high) @ X)
+
+
 def residual_rows(A: torch.Tensor, L: torch.Tensor, rows: int = 2048) -> Iterator[tuple[int, int, torch.Tensor]]:
     """The lower triangle of L Lᵀ - A in float64, a few rows at a time, each lot with its first row and its end."""
     n, L = A.shape[-1], L.double()
@@ -55,14 +73,19 @@ def residual_rows(A: torch.Tensor, L: torch.Tensor, rows: int = 2048) -> Iterato
         yield start, end, (L[..., start:end, :] @ L[..., :end, :].mT - A[..., start:end, :end]).tril_(start)
 
 
-def error(A: torch.Tensor, L: torch.Tensor, rows: int = 2048) -> float:
-    """E: the largest |L Lᵀ - A|ᵢⱼ / sqrt(aᵢᵢ aⱼⱼ) of the whole batch, in eps, evaluated in float64. NaN stays NaN."""
+def errors(A: torch.Tensor, L: torch.Tensor, rows: int = 2048) -> torch.Tensor:
+    """E of each member: its largest |L Lᵀ - A|ᵢⱼ / sqrt(aᵢᵢ aⱼⱼ), in eps, evaluated in float64. NaN stays NaN."""
     unit = A.diagonal(dim1=-2, dim2=-1).double().rsqrt()
     worst = [
-        (residual * unit[..., start:end, None] * unit[..., None, :end]).abs().max()
+        (residual * unit[..., start:end, None] * unit[..., None, :end]).abs().amax((-2, -1))
         for start, end, residual in residual_rows(A, L, rows)
     ]
-    return torch.stack(worst).max().item() / torch.finfo(A.dtype).eps
+    return torch.stack(worst).amax(0) / torch.finfo(A.dtype).eps
+
+
+def error(A: torch.Tensor, L: torch.Tensor, rows: int = 2048) -> float:
+    """The largest E of the batch."""
+    return errors(A, L, rows).max().item()
 
 
 def distance(A: torch.Tensor, L: torch.Tensor) -> float:
@@ -85,15 +108,31 @@ def promised_error(A: torch.Tensor, torch_error: float) -> float:
     return max(floor, 2 * torch_error) if math.isfinite(torch_error) else floor
 
 
-def residual(M: torch.Tensor, X: torch.Tensor, B: torch.Tensor) -> float:
-    """R: the largest |M X - B| / (|M| |X| + |B|) of any entry, in eps, evaluated in float64. NaN stays NaN.
+def residuals(M: torch.Tensor, X: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
+    """R of each member: the largest |M X - B| / (|M| |X| + |B|) of any entry, in eps, evaluated in float64.
 
     It is the least relative change to the entries of M and B that makes X exact, so no choice of units can hide in it.
     """
-    eps, M, X, B = torch.finfo(X.dtype).eps, M.double(), X.double(), B.double()
-    scale = (M.abs() @ X.abs()).add_(B.abs()).clamp_(min=torch.finfo(torch.float64).tiny)
-    return (M @ X).sub_(B).abs_().div_(scale).max().item() / eps
+    scale = (M.double().abs() @ X.double().abs()).add_(B.abs()).clamp_(min=torch.finfo(torch.float64).tiny)
+    return minus_product(B, M, X).abs_().div_(scale).amax((-2, -1)) / torch.finfo(X.dtype).eps
+
+
+def residual(M: torch.Tensor, X: torch.Tensor, B: torch.Tensor) -> float:
+    """The largest R of the batch. NaN stays NaN."""
+    return residuals(M, X, B).max().item()
+
+
+def normwise_residuals(A: torch.Tensor, X: torch.Tensor, B: torch.Tensor) -> torch.Tensor:
+    """N of each member: the largest ‖A x - b‖ / (‖A‖ ‖x‖ + ‖b‖) of any column, in eps, evaluated in float64.
+
+    The norm is the maximum norm, in units in which the diagonal of the positive-definite A is 1.
+    """
+    unit = A.diagonal(dim1=-2, dim2=-1).double().sqrt()[..., None]
+    missed, norm = (minus_product(B, A, X) / unit).abs_().amax(-2), (A / unit / unit.mT).abs_().sum(-1).amax(-1)
+    scale = norm[..., None] * (X * unit).abs().amax(-2) + (B / unit).abs().amax(-2)
+    return (missed / scale.clamp_(min=torch.finfo(torch.float64).tiny)).amax(-1) / torch.finfo(X.dtype).eps
 
 
 def promised_residual(torch_residual: float) -> float:
+    """The largest R, or N, given torch's."""
     return max(16, 2 * torch_residual) if math.isfinite(torch_residual) else 16

@@ -4,6 +4,8 @@ A program holds one matrix, mirrored into both triangles, and some columns of B.
 reduction, and subtracts its square from what lies past it. That column is final from then on, so the tile ends up
 with L below its diagonal, each column still to be multiplied by its pivot's reciprocal root. Each lane has a row of
 the tile, so picking a column needs no other lane.
+
+As in `panel`, the squares are summed from zero in groups, so that a large entry is rounded once for each group.
 """
 
 import torch
@@ -11,7 +13,8 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
-from triton_kernels.cholesky.panel import NO_FAILURE, is_positive_normal
+from triton_kernels.cholesky.panel import NO_FAILURE, SPAN, is_positive_normal
+from triton_kernels.cholesky.rounding import over_root, root_of
 from triton_kernels.cholesky.strided import pointers
 
 # From 3.7 Triton gives each lane a column of what it loads. The tile is symmetric, so turning it changes only that.
@@ -40,14 +43,21 @@ def eliminate(
         values = tl.load(pointers(B, b, member, rows, own), (rows < n) & (own < columns), other=0.0)
 
     pivots = tl.full([SIZE], 1.0, tile.dtype)
-    for k in range(n):
-        column = pick(tile, across == k, 1)
-        pivots, scale = tl.where(index == k, column, pivots), tl.rsqrt(pick(column, index == k, 0))
-        column = tl.where(index > k, column * scale, 0.0)
-        tile -= column[:, None] * column[None, :]
+    for first in range(0, n, SPAN):
+        group = tl.zeros_like(tile)
         if B is not None:
-            solved = pick(values, rows == k, 0)[None, :] * scale
-            values = tl.where(rows == k, solved, values - column[:, None] * solved)
+            taken = tl.zeros_like(values)
+        for k in range(first, tl.minimum(first + SPAN, n)):
+            column = pick(tile - group, across == k, 1)
+            pivots, root = tl.where(index == k, column, pivots), root_of(pick(column, index == k, 0))
+            column = tl.where(index > k, over_root(column, root), 0.0)
+            group += column[:, None] * column[None, :]
+            if B is not None:
+                solved = pick(values - taken, rows == k, 0)[None, :] * root[1]
+                taken += column[:, None] * solved
+        tile -= group
+        if B is not None:
+            values -= taken
 
     failure = tl.min(tl.where(is_positive_normal(pivots), NO_FAILURE, index + 1))
     tl.store(INFO + member * info_stride, tl.where(failure == NO_FAILURE, 0, failure))
@@ -55,7 +65,7 @@ def eliminate(
         tl.store(X + member, tl.sum(tl.log(pivots)))
     else:
         scales = tl.rsqrt(pivots)
-        tile *= scales[None, :]
+        tile, values = tile * scales[None, :], values * scales[:, None]
         for step in range(n):
             k = n - 1 - step
             later = pick(values * pick(tile, across == k, 1)[:, None], (rows > k) & (rows < n), 0)

@@ -13,18 +13,30 @@ import triton.language as tl
 
 from triton_kernels.cholesky import Launch
 from triton_kernels.cholesky.ragged import BAD_SIZE, or_identity, size_of
+from triton_kernels.cholesky.rounding import over_root, root_of
 from triton_kernels.cholesky.shadow import Shadow, store_shadow
 from triton_kernels.cholesky.strided import load_columns, pointers, store_columns
 
 WIDTH = tl.constexpr(32)
+SPAN = tl.constexpr(8)
 INFINITY = tl.constexpr(float("inf"))
 NO_FAILURE = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
 def minus_earlier(column: tl.tensor, finished: tl.tuple, l11: tl.tuple, row: tl.tensor) -> tl.tensor:
-    """column - Σ finished[k] L11[row, k]"""
-    for k in tl.static_range(len(finished)):
+    """column - Σ finished[k] L11[row, k]
+
+    Each subtraction rounds, and 31 errors of one sign would use up the accuracy promise. So products are summed in
+    groups of SPAN, except the latest ones, which the next pivot waits for.
+    """
+    GROUPED: tl.constexpr = max(0, len(finished) - 1) // SPAN * SPAN
+    for first in tl.static_range(0, GROUPED, SPAN):
+        group = finished[first] * tl.gather(l11[first], row, 0)
+        for k in tl.static_range(first + 1, first + SPAN):
+            group += finished[k] * tl.gather(l11[k], row, 0)
+        column -= group
+    for k in tl.static_range(GROUPED, len(finished)):
         column -= finished[k] * tl.gather(l11[k], row, 0)
     return column
 
@@ -50,7 +62,7 @@ def factor_block(
         row = tl.full([SIZE], j, tl.int32)
         column = minus_earlier(a11[j], l11, l11, row)
         pivots = tl.where(index == j, column, pivots)
-        l11 += (tl.where(index >= j, column * tl.rsqrt(tl.gather(column, row, 0)), 0.0),)
+        l11 += (tl.where(index >= j, over_root(column, root_of(tl.gather(column, row, 0))), 0.0),)
     store_columns(FACTOR, factor, member, n, rows, first * WIDTH, or_identity(SIZES, size, l11, rows, first * WIDTH))
 
     failure = tl.min(tl.where(is_positive_normal(pivots) | (rows >= size), NO_FAILURE, rows + 1))

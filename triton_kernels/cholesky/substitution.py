@@ -14,19 +14,11 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.rounding import quotient
 from triton_kernels.cholesky.strided import pointers
 
 LANES = tl.constexpr(128)
 SIZE = tl.constexpr(4)
-
-
-@triton.jit
-def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Correctly rounded, which `/` is only in float64."""
-    if a.dtype == tl.float64:
-        return a / b
-    else:
-        return tl.div_rn(a, b)
 
 
 @triton.jit
@@ -55,11 +47,14 @@ def sweep(
     last, sign = upper * (n - 1), 1 - 2 * upper
     T, B, X = T + last * (down + across), B + last * b_step, X + last * x_step
     down, across, b_step, x_step = sign * down, sign * across, sign * b_step, sign * x_step
+    # Rows that each lane has, and that it divides. Triton 3.9's interpreter refuses `live & scalar` as a mask.
+    height = tl.where(live, n, 0)
+    divided = height * (1 - unit)
     for top in range(0, n, SIZE):
         rows: tl.tuple = ()
         values: tl.tuple = ()
         for r in tl.static_range(SIZE):
-            rows += (live & (top + r < n),)
+            rows += (top + r < height,)
             values += (tl.load(B + (top + r) * b_step, rows[r]),)
         for left in range(0, top, SIZE):
             earlier: tl.tuple = ()
@@ -74,7 +69,7 @@ def sweep(
             row, value = T + ((top + r) * down + top * across), values[r]
             if r > 0:
                 value -= row_times(row, across, rows[r], solved)
-            solved += (quotient(value, tl.load(row + r * across, rows[r] & (unit == 0), other=1.0)),)
+            solved += (quotient(value, tl.load(row + r * across, top + r < divided, other=1.0)),)
         for r in tl.static_range(SIZE):
             tl.store(X + (top + r) * x_step, solved[r], rows[r])
         tl.debug_barrier()  # orders these stores before the loads of them

@@ -13,8 +13,9 @@ import triton.language as tl
 
 from triton_kernels.cholesky import Launch
 from triton_kernels.cholesky.panel import is_positive_normal
+from triton_kernels.cholesky.rounding import over_root, quotient, root_of
 from triton_kernels.cholesky.strided import pointers
-from triton_kernels.cholesky.substitution import LANES, own_column, quotient
+from triton_kernels.cholesky.substitution import LANES, own_column
 
 
 @triton.jit
@@ -29,16 +30,16 @@ def minus_dot(value: tl.tensor, left: tl.tuple, right: tl.tuple) -> tl.tensor:
 def factor_rows(given: tl.tuple) -> tl.tuple:
     """The rows of L left of the diagonal, the reciprocals of the diagonal, and the pivots."""
     rows: tl.tuple = ()
-    scales: tl.tuple = ()
+    roots: tl.tuple = ()
     pivots: tl.tuple = ()
     for r in tl.static_range(len(given)):
         row: tl.tuple = ()
         for c in tl.static_range(r):
-            row += (minus_dot(given[r][c], rows[c], row) * scales[c],)
+            row += (over_root(minus_dot(given[r][c], rows[c], row), roots[c]),)
         pivots += (minus_dot(given[r][r], row, row),)
-        scales += (tl.rsqrt(pivots[r]),)
+        roots += (root_of(pivots[r]),)
         rows += (row,)
-    return rows, scales, pivots
+    return rows, [root[1] for root in roots], pivots
 
 
 @triton.jit
@@ -68,7 +69,7 @@ def tiny_solve(
     info_stride: tl.tensor, batch: tl.tensor, columns: tl.tensor, upper: tl.tensor, unit: tl.tensor,
     N: tl.constexpr, AND_BACK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """X := T⁻¹ B, AND_BACK with Tᵀ. With INFO, T is factored first, and then if B is None X gets log det."""
+    """X := T⁻¹ B, AND_BACK with Tᵀ (never `unit`). With INFO, T is factored first, and with no B, X gets log det."""
     WORKING: tl.constexpr = tl.float64 if N <= 4 and AND_BACK and B is not None else X.dtype.element_ty
     member, column = own_column(columns)
     live, member = member < batch, tl.minimum(member, batch - 1)
@@ -84,7 +85,7 @@ def tiny_solve(
     if INFO is None:
         scales: tl.tuple = ()
         for r in tl.static_range(N):
-            scales += (tl.where(unit == 0, quotient(tl.full([LANES], 1, rows[r][r].dtype), rows[r][r]), 1.0),)
+            scales += (quotient(tl.full([LANES], 1, rows[r][r].dtype), rows[r][r]),)
     else:
         rows, scales, pivots = factor_rows(rows)
         info, logarithm = tl.zeros_like(column), tl.zeros_like(pivots[0])
@@ -98,7 +99,11 @@ def tiny_solve(
     else:
         values: tl.tuple = ()
         for r in tl.static_range(N):
-            values += (minus_dot(given[r], rows[r], values) * scales[r],)
+            value = minus_dot(given[r], rows[r], values)
+            if AND_BACK:
+                values += (value * scales[r],)
+            else:  # any triangle may come here, and the reciprocal of a subnormal number can overflow
+                values += (tl.where(unit == 0, quotient(value, rows[r][r]), value),)
         if AND_BACK:
             values = back_substitute(rows, scales, values)
         X = pointers(X, x, member, first, column)

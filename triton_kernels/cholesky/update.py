@@ -45,12 +45,17 @@ def minus_product(
 ) -> tl.tensor:  # fmt: skip
     """tile - A[rows, begin:end] B[begin:end, columns]
 
-    Tensor cores round their sums toward zero, so each short product starts from zero and is subtracted outside.
+    Tensor cores round their sums toward zero, so each short product starts from next to nothing, and is subtracted
+    outside. That rounds too, and many small products would be lost from a large entry. So what a subtraction drops
+    is `owed`, and starts the next product: Kahan's summation.
     """
     DEPTH: tl.constexpr = 16 if tile.dtype == tl.float64 else 32
+    owed = tl.zeros_like(tile)
     for k in range(begin, end, DEPTH):
         a_ik, b_kj = load_step(A, a, B, b, member, rows, columns, height, width, k, end, DEPTH)
-        tile -= tl.dot(a_ik, b_kj, input_precision=ARITHMETIC, out_dtype=tile.dtype)
+        product = tl.dot(a_ik, b_kj, owed, input_precision=ARITHMETIC, out_dtype=tile.dtype)
+        taken = tile - (tile - product)  # the product, rounded to the tile's last place
+        tile, owed = tile - taken, product - taken
     return tile
 
 

@@ -1,0 +1,124 @@
+"""Search the hard families for the input that comes nearest to breaking an accuracy promise. Exits 1 if one does."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import dispatch
+from dispatch.tiers import TIERS
+from tools.bench import parse_shape
+from tools.hard_matrices import HARD_FAMILIES, hard_batch
+from tools.matrices import errors, normwise_residuals, promised_error, promised_residual, residuals
+from tools.measure import Shape
+from tools.timing import default_device
+
+# Each kernel at the largest order that it takes, and where the promise leaves least room.
+SHAPES = [
+    (256, 8), (256, 16), (256, 32), (256, 64), (256, 128), (64, 256), (48, 512), (96, 512), (64, 640), (12, 1024),
+    (48, 1024), (3, 2048), (12, 2048), (4, 4096), (2, 8192),
+]  # fmt: skip
+COLUMNS = (2, 64)  # for the kernels that take few, and many
+NORMWISE_ONLY = ("decay", "integers")  # with entries that vanish beside their row, R is promised only for a triangle
+
+
+class Finding(NamedTuple):
+    measure: str
+    value: float
+    bound: float
+    family: str
+    n: int
+    parameters: dict[str, object]
+
+    @property
+    def share(self) -> float:
+        """Of the bound. NaN is the worst of all."""
+        return math.inf if math.isnan(self.value) else self.value / self.bound
+
+
+def right_hand_sides(A: torch.Tensor, columns: int, seed: int) -> torch.Tensor:
+    """Every other column is constant, so that its updates have one sign too."""
+    generator = torch.Generator(A.device).manual_seed(seed)
+    B = torch.randn((*A.shape[:-1], columns), dtype=A.dtype, device=A.device, generator=generator)
+    B[..., ::2] = 1 + B[..., :1, ::2].abs() / 64
+    return B
+
+
+def measures(A: torch.Tensor, family: str, seed: int) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+    """Each measure's name, and its value for each member: ours, and torch's."""
+    ours, theirs = dispatch.cholesky(A), torch.linalg.cholesky_ex(A).L
+    yield "E", errors(A, ours), errors(A, theirs)
+
+    def of_A(name: str, X: torch.Tensor, Y: torch.Tensor, B: torch.Tensor) -> Iterator[tuple]:
+        yield f"N of {name}", normwise_residuals(A, X, B), normwise_residuals(A, Y, B)
+        if family not in NORMWISE_ONLY:
+            yield f"R of {name}", residuals(A, X, B), residuals(A, Y, B)
+
+    for columns in COLUMNS:
+        B = right_hand_sides(A, columns, seed)
+        yield from of_A("solve", dispatch.solve(A, B), torch.cholesky_solve(B, theirs), B)
+        for T, upper in ((ours, False), (ours.mT, True)):
+            solvers: tuple[Callable[..., torch.Tensor], ...] = dispatch.solve_triangular, torch.linalg.solve_triangular
+            X, Y = (solver(T, B, upper=upper) for solver in solvers)
+            yield "R of solve_triangular", residuals(T, X, B), residuals(T, Y, B)
+    identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)
+    yield from of_A("the inverse", dispatch.cholesky_inverse(ours), torch.cholesky_inverse(theirs), identity)
+
+
+def findings(shape: Shape, dtype: torch.dtype, device: torch.device, seed: int) -> Iterator[Finding]:
+    for family in HARD_FAMILIES:
+        A, drawn = hard_batch(family, *shape, dtype, device, seed)
+        for measure, ours, theirs in measures(A, family, seed):
+            for value, torchs, parameters in zip(ours.tolist(), theirs.tolist(), drawn, strict=True):
+                bound = promised_error(A, torchs) if measure == "E" else promised_residual(torchs)
+                yield Finding(measure, value, bound, family, shape[1], parameters)
+
+
+def search(shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, seed: int = 0) -> list[Finding]:
+    """The worst finding for each measure and order, on the tier in use."""
+    worst: dict[tuple[str, int], Finding] = {}
+    for shape in shapes:
+        for found in findings(shape, dtype, device, seed):
+            key = found.measure, found.n
+            worst[key] = max(worst.get(key, found), found, key=lambda each: each.share)
+    return [worst[key] for key in sorted(worst)]
+
+
+def show(worst: list[Finding]) -> None:
+    table = Table("Measure", "n", "Worst", "Bound", "Family", "Parameters", box=box.SIMPLE)
+    for found in worst:
+        drawn = ", ".join(f"{name}={value:.6g}" for name, value in found.parameters.items())
+        cells = found.measure, str(found.n), f"{found.value:.1f}", f"{found.bound:.1f}", found.family, drawn
+        table.add_row(*cells, style="red" if found.share > 1 else None)
+    Console(width=140).print(table)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", type=parse_shape, action="append", help="draws x n, like 64x256; repeatable")
+    parser.add_argument("--tier", choices=TIERS, help="pin a tier")
+    parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args(arguments)
+    if not options.shape and not torch.cuda.is_available():
+        parser.error("the search is sized for a GPU, and there is none. Name a small shape, like --shape 8x64.")
+    try:
+        with dispatch.use_tier(options.tier):
+            worst = search(options.shape or SHAPES, getattr(torch, options.dtype), default_device(), options.seed)
+    except dispatch.TierUnavailable as error:
+        parser.error(str(error))
+    show(worst)
+    return 1 if any(found.share > 1 for found in worst) else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,40 @@
+"""Division and square roots whose result is exact whenever the dtype can hold it.
+
+Multiplying by `rsqrt` is accurate enough for L Lᵀ. But it makes the root of 9 into 2.9999998, and lets the singular
+[[9, 9], [9, 9]] pass. One step of Newton's method mends that, since an FMA gives the residual without rounding.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # there `fma` rounds twice, and `/` and `sqrt` are exact
+
+
+@triton.jit
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is only in float64."""
+    if a.dtype == tl.float64:
+        return a / b
+    else:
+        return tl.div_rn(a, b)
+
+
+@triton.jit
+def root_of(pivot: tl.tensor) -> tl.tuple:
+    """Its square root, and the reciprocal of that to about an ulp."""
+    reciprocal = tl.rsqrt(pivot)
+    root = pivot * reciprocal
+    if INTERPRETED:
+        return tl.sqrt(pivot), reciprocal
+    else:
+        return tl.fma(tl.fma(root * -1.0, root, pivot), 0.5 * reciprocal, root), reciprocal
+
+
+@triton.jit
+def over_root(entries: tl.tensor, root: tl.tuple) -> tl.tensor:
+    """entries / sqrt(pivot), given `root_of(pivot)`. It takes a fraction of a `quotient`'s time."""
+    if INTERPRETED:
+        return entries / root[0]
+    else:
+        estimate = entries * root[1]
+        return tl.fma(tl.fma(estimate * -1.0, root[0], entries), root[1], estimate)
