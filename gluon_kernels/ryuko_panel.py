@@ -34,7 +34,7 @@ from gluon_kernels.pivots import (
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, minus_product, mma_layout, new_operand, new_parts, parts_for, split_into
 from gluon_kernels.ragged import or_identity, size_of
-from gluon_kernels.registers import BY_LANE, BY_ROW, UNSWIZZLED, swizzled
+from gluon_kernels.registers import BY_LANE, BY_ROW, UNSWIZZLED, side_by_side, swizzled
 from gluon_kernels.scales import load_scaled, load_scales, reciprocal
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
 from gluon_kernels.shadow import request_parts, shadow_rows, store_shadow
@@ -163,7 +163,9 @@ def ryuko_panel(
             solved = solve_rows(unsolved, transposed, gl.float8e4nv)
         else:
             solved = solve_rows(unsolved, transposed)
-        l_ij = new_operand(dtype, TILE, PARTS)
+
+    l_ij = new_operand(dtype, TILE, PARTS)
+    if j >= first:
         split_into(l_ij, solved)
         if owns_diagonal:
             if i + 1 < tiles:
@@ -188,6 +190,8 @@ def ryuko_panel(
 
     # Nothing waits for the caller's copy, so it comes last.
     if j >= first:
+        if dtype == gl.float64:  # its parts hold it exactly, which leaves the registers to the diagonal tile
+            solved = side_by_side([part.load(BY_ROW) for part in l_ij])
         solved = or_identity(SIZES, size, solved * unscale[:, None], rows[:, None], j * TILE + across)
         store_tile(FACTOR, factor, member, n, i, j, solved)
         store_tile(FACTOR, factor, member, n, j, i, zero)
