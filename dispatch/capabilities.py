@@ -8,6 +8,11 @@ from dataclasses import dataclass
 import numpy
 import torch
 
+from dispatch.causes import one_line
+from dispatch.portable_package import register_portable_package
+
+register_portable_package()
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -25,6 +30,17 @@ class Capabilities:
         return int(self.arch.removeprefix("sm_")) if self.backend == "cuda" else 0
 
     @property
+    def warp_size(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
+
+    @property
+    def lacks_tensor_cores(self) -> bool:
+        """Whether it is a GPU on which Triton multiplies fp16 with ordinary instructions, as it does on a T4."""
+        if self.backend == "hip":
+            return not self.arch.startswith(AMD_MATRIX_UNITS)
+        return self.backend == "cuda" and self.sm < 80
+
+    @property
     def chains_launches(self) -> bool:
         """Whether it has programmatic dependent launch."""
         return self.sm >= 90
@@ -35,17 +51,12 @@ class Capabilities:
 
 
 CDNA = ("gfx90a", "gfx942", "gfx950")  # AMD's GPUs with matrix units for bf16 and float64
+AMD_MATRIX_UNITS = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # for fp16, by how the names start
 FAST_FLOAT64 = (80, 90, 100)  # on the others float64 runs at 1/32 of float32's rate or less
 NATIVE_FP8 = (89, 90, 120, 121)  # on sm_100, `mma_v2` widens fp8 to fp16 first
-KERNEL_MODULES = {"gluon": "gluon_kernels.hopper_panel", "triton": "triton_kernels.cholesky.update"}
-
-
-def one_line(error: BaseException) -> str:
-    """Triton's errors quote source code, and the innermost one ends with the cause."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[-1].strip() if lines else ''}"
+PORTABLE_MODULES = ("triton_kernels.cholesky.update", "dispatch.compiler")
+# The Gluon tier launches portable kernels too.
+KERNEL_MODULES = {"gluon": ("gluon_kernels.hopper_panel", *PORTABLE_MODULES), "triton": PORTABLE_MODULES}
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -55,10 +66,13 @@ def _release(version: str) -> tuple[int, ...]:
 def describe(backend: str, arch: str = "", name: str = "") -> Capabilities:
     """The installed software, on a device that need not be present."""
     errors = {}
-    for tier, module in KERNEL_MODULES.items():
+    for tier, modules in KERNEL_MODULES.items():
         try:
-            importlib.import_module(module)
+            for module in modules:
+                importlib.import_module(module)
         except Exception as error:  # a missing or incompatible Triton can raise anything; it becomes a refusal
+            if isinstance(error, MemoryError):
+                raise  # a refusal would last as long as the process
             errors[tier] = one_line(error)
     version: tuple[int, ...] = ()
     interpreted = False

@@ -13,8 +13,8 @@ from rich.table import Table
 
 from dispatch import capabilities, tuning
 from dispatch.capabilities import Capabilities
-from dispatch.probe import REPORT_VERSION, probe, versions
-from dispatch.survey import compile_jobs, distinct_jobs, everyday
+from dispatch.probe import REPORT_VERSION, probe, toolchain_refusal, versions
+from dispatch.survey import CheckJob, Job, check_jobs, compile_jobs, distinct_jobs, everyday
 from dispatch.tiers import TIERS
 
 BESIDE_VLLM = (
@@ -67,16 +67,24 @@ def local_targets() -> list[Target]:
 
 
 def warm(targets: list[Target]) -> int:
-    jobs = [job for device, _ in targets for job in distinct_jobs(everyday(torch.device("meta"), device), device)]
+    jobs: list[Job | CheckJob] = []
+    refused = False
+    for device, _ in targets:
+        own = distinct_jobs(everyday(torch.device("meta"), device), device)
+        if own and (refusal := toolchain_refusal(device, None)):
+            print("{}. {}.".format(*refusal))
+            refused = True
+        else:
+            jobs += [*own, *check_jobs(own, device)]
     results = list(track(compile_jobs(jobs), "Compiling", len(jobs), console=Console(stderr=True), transient=True))
     failures = [(job, result["error"]) for job, result in zip(jobs, results, strict=True) if "error" in result]
     for job, error in failures:
         print(f"{job.launch()[0].__name__} failed for {job.device.arch}: {error}")
     if jobs:
         print(f"{len(jobs) - len(failures)} of {len(jobs)} kernels are in Triton's cache.")
-    else:
+    elif not refused:
         print("Only the torch tier runs here, so there is nothing to compile. Name a GPU with --arch.")
-    return 1 if failures else 0
+    return 1 if failures or refused else 0
 
 
 def title_of(target: dict[str, Any]) -> str:

@@ -1,18 +1,22 @@
-"""Compile a launch for any GPU, present or not. This is the only file that uses Triton's compiler interface.
+"""Compile a launch for any GPU, present or not. Only here does the library use Triton's compiler interface.
 
 Compiling apart from launching lets a failure choose another tier before anything has run, and lets a warm call
 skip Triton's search for the right variant, which takes longer than the smallest kernels do.
+
+Whatever Triton's own calls raise becomes a `TierFailure`. An error anywhere else is our bug, and reaches the caller.
 """
 
 import ast
 import contextlib
+import functools
 import logging
+import os
 import re
 import subprocess
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +26,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITCallable, mangle_type
 
+from dispatch import toolchain
+from dispatch.attempts import Once, TierFailure, failure_from, in_thread
 from dispatch.capabilities import Capabilities
 from dispatch.problem import ALIGNMENT
 from dispatch.program import RESERVED, Launch, is_descriptor
@@ -39,6 +45,7 @@ POINTER_TYPES = {
 LAUNCHER_KNOWN = ((3, 6), (3, 7), (3, 8), (3, 9))  # releases whose `CompiledKernel.run` takes what we pass it
 STREAM = object()  # stands for the current stream among a launch's arguments
 PATIENCE = 2.0  # seconds of compiling after which the user is told why the call is slow
+SEE_THE_PROBE = "Run `python -m dispatch` to see which kernels fail"
 
 Path = tuple[int, ...]  # a parameter's position, then positions inside tuples
 Starter = tuple[Callable[..., None], tuple[Any, ...]]
@@ -52,6 +59,14 @@ class Variant(NamedTuple):
     constants: tuple[tuple[Path, Any], ...]
     aligned: tuple[Path, ...]
     options: tuple[tuple[str, Any], ...]
+
+
+@contextlib.contextmanager
+def asking_triton() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Triton raises many types, from its parser to ptxas
+        raise failure_from(error, "a kernel failed to compile", SEE_THE_PROBE) from error
 
 
 def hash_callees_first(function: JITCallable) -> None:
@@ -73,7 +88,8 @@ def variant_of(launch: Launch) -> Variant:
     `do_not_specialize` reaches into a tuple, and its members count as multiples only if all but the 1s are.
     """
     kernel, _, arguments = launch
-    hash_callees_first(kernel)
+    with asking_triton():
+        hash_callees_first(kernel)
     constants: list[tuple[Path, Any]] = []
     aligned: list[Path] = []
 
@@ -87,7 +103,8 @@ def variant_of(launch: Launch) -> Variant:
                 aligned.append(path)
             return POINTER_TYPES[value.dtype]
         if is_descriptor(value):
-            return mangle_type(value)
+            with asking_triton():
+                return mangle_type(value)
         if value is None or isinstance(value, tl.constexpr) or (specialise and value == 1):
             constants.append((path, getattr(value, "value", value)))
             return "constexpr"
@@ -107,60 +124,62 @@ def variant_of(launch: Launch) -> Variant:
 
 
 def compile_variant(variant: Variant, device: Capabilities) -> CompiledKernel:
-    source_type = ASTSource
-    if variant.kernel.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource
-
-        source_type = GluonASTSource
     signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
     attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in variant.aligned}
-    if device.backend == "hip":
-        target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
-    else:
-        target = GPUTarget("cuda", device.sm, 32)
-    source = source_type(variant.kernel, signature, dict(variant.constants), attributes)
     # Fusion is part of the kernels' accuracy, and Triton has announced that it will default to off.
-    return triton.compile(source, target, dict(variant.options, enable_fp_fusion=True))
+    options = dict(variant.options, enable_fp_fusion=True)
+    with asking_triton():
+        source_type = ASTSource
+        if variant.kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource
+
+            source_type = GluonASTSource
+        source = source_type(variant.kernel, signature, dict(variant.constants), attributes)
+        return triton.compile(source, GPUTarget(device.backend, device.sm or device.arch, device.warp_size), options)
 
 
-_compiled: dict[tuple[Variant, torch.device], Future[CompiledKernel]] = {}
-_lock = threading.Lock()
-
-
-def compile_in_parallel(variants: list[Variant], device: Capabilities) -> list[Future[CompiledKernel]]:
-    """Each future gets a kernel or the compiler's error."""
-    futures: list[Future[CompiledKernel]] = [Future() for _ in variants]
-
-    def work(variant: Variant, future: Future[CompiledKernel]) -> None:
-        try:
-            future.set_result(compile_variant(variant, device))
-        except Exception as error:  # raised again by `result`
-            future.set_exception(error)
-
-    for job in zip(variants, futures, strict=True):
-        if threading.main_thread().is_alive():
-            threading.Thread(target=work, args=job).start()
-        else:  # Python may refuse new threads by now
-            work(*job)
-    if wait(futures, PATIENCE).not_done:
-        logging.getLogger("dispatch").warning(
-            "gluon-cholesky: compiling kernels, which Triton then keeps on disk. "
-            "`python -m dispatch --warm` does this ahead of time."
-        )
-    return futures
+# Both by variant and GPU, since a kernel that has been loaded belongs to one GPU.
+_compiled: Once[CompiledKernel] = Once()
+_loaded: Once[CompiledKernel] = Once()
+# Triton 3.6 builds a launcher in C for each kernel. Once that has failed, compiling more kernels only wastes time.
+_no_c_compiler: TierFailure | None = None
 
 
 def load(launches: Sequence[Launch], device: torch.device, capabilities: Capabilities) -> list[CompiledKernel]:
-    """Each launch's kernel, ready to run on a GPU of this machine. A variant compiles, or fails to, only once."""
+    """Each launch's kernel, ready to run on a GPU of this machine. Those that are new compile in parallel."""
     keys = [(variant_of(launch), device) for launch in launches]
-    with _lock:
-        new = [key for key in dict.fromkeys(keys) if key not in _compiled]
-        _compiled.update(zip(new, compile_in_parallel([variant for variant, _ in new], capabilities), strict=True))
-        kernels = [_compiled[key].result() for key in keys]
-        with torch.cuda.device(device):
-            for kernel in set(kernels):
-                kernel[1, 1, 1]  # loads the code and checks it against the GPU's limits; launches nothing
-    return kernels
+    if new := [key for key in dict.fromkeys(keys) if key not in _loaded.results]:
+        if _no_c_compiler is not None:
+            raise replace(_no_c_compiler)
+        toolchain.check_driver()
+        toolchain.check_architecture(capabilities)
+
+        def compile_once(key: tuple[Variant, torch.device]) -> CompiledKernel:
+            return _compiled.get(key, lambda: compile_variant(key[0], capabilities))
+
+        futures = [in_thread(functools.partial(compile_once, key)) for key in new]
+        if wait(futures, PATIENCE).not_done:
+            logging.getLogger("dispatch").warning(
+                "gluon-cholesky: compiling kernels, which Triton then keeps on disk. "
+                "`python -m dispatch --warm` does this ahead of time."
+            )
+        for key, future in zip(new, futures, strict=True):
+            _loaded.get(key, functools.partial(load_code, future.result(), device))
+    return [_loaded.results[key] for key in keys]
+
+
+def load_code(kernel: CompiledKernel, device: torch.device) -> CompiledKernel:
+    global _no_c_compiler
+    with torch.cuda.device(device):
+        try:
+            kernel[1, 1, 1]  # builds the launcher, loads the code and checks it against the GPU's limits
+        except Exception as error:  # Triton raises many types, from the C compiler to the driver
+            if "out of memory" in str(error):  # no tier could run without the GPU's memory
+                raise torch.OutOfMemoryError(f"cannot load a kernel: {error}. Free some GPU memory.") from error
+            if failure := toolchain.c_compiler_failure(error):
+                _no_c_compiler = replace(failure)
+            raise failure or failure_from(error, "a kernel failed to load", SEE_THE_PROBE) from error
+    return kernel
 
 
 def starter(compiled: CompiledKernel, launch: Launch, capabilities: Capabilities) -> Starter:
@@ -190,18 +209,22 @@ def adds_nothing(run: Any) -> bool:
 
 
 class Resources(NamedTuple):
-    registers: int
-    spilled_bytes: int
+    registers: int | None  # None for NVIDIA code if Triton has no `cuobjdump`, as on Windows
+    spilled_bytes: int | None
     shared_bytes: int
 
 
 def resources_of(compiled: CompiledKernel) -> Resources:
     """Read from the machine code, so it needs no GPU."""
     if "cubin" in compiled.asm:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(compiled.asm["cubin"])
-            cubin.flush()
-            report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        try:
+            cuobjdump = triton.knobs.nvidia.cuobjdump.path
+        except (RuntimeError, OSError):
+            return Resources(None, None, compiled.metadata.shared)
+        with tempfile.TemporaryDirectory() as folder:  # on Windows a temporary file cannot be opened a second time
+            with open(os.path.join(folder, "kernel.cubin"), "wb") as cubin:
+                cubin.write(compiled.asm["cubin"])
+            report = subprocess.check_output([cuobjdump, "-res-usage", cubin.name], text=True)
         fields = r"REG:(\d+)", r"STACK:(\d+)"
     else:
         report = compiled.asm["amdgcn"]

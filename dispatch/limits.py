@@ -4,12 +4,15 @@ import math
 
 import torch
 
+from dispatch.capabilities import Capabilities
 from dispatch.checks import check_system
 from dispatch.problem import Problem
+from dispatch.program import Program
 from dispatch.system import System
 
 MOST_ENTRIES = 1 << 35  # of a factor or a result, so n is at most 185,363
 MOST_VECTORS = 1 << 30  # matrices of a batch, or right-hand sides of a call
+MOST_HIP_THREADS = (1 << 32) - 1  # of one launch. CUDA limits only its programs, which the limits above keep in range
 
 
 def check_limits(task: Problem | System) -> None:
@@ -29,4 +32,16 @@ def check_limits(task: Problem | System) -> None:
                 f"{task.op}: this call has {count:,} {what}, and the kernels take at most {most:,}. "
                 f"Split the batch or the columns over several calls. For n above {math.isqrt(MOST_ENTRIES):,}, pin the "
                 "torch tier."
+            )
+
+
+def check_grids(op: str, program: Program, device: Capabilities) -> None:
+    if device.backend != "hip":
+        return
+    for kernel, programs, arguments in program.launches:
+        threads = programs * arguments.get("num_warps", 4) * device.warp_size  # 4 is Triton's default
+        if threads > MOST_HIP_THREADS:
+            raise ValueError(
+                f"{op}: this call needs {threads:,} threads in one launch of {kernel.__name__}, and HIP starts at most "
+                f"{MOST_HIP_THREADS:,}. Split the batch or the columns over several calls."
             )

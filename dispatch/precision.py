@@ -46,7 +46,7 @@ def thresholds() -> Thresholds:
 
 def arithmetic_for(tier: str, problem: Problem, device: Capabilities) -> str:
     least, size = thresholds(), (problem.batch, problem.n)
-    if problem.precision == "full" or tier == "torch":
+    if problem.precision == "full" or tier == "torch" or device.lacks_tensor_cores:
         return "full"
     if tier == "triton":
         return "fast" if least.triton_fast.met_by(*size) else "full"

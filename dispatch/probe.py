@@ -1,15 +1,19 @@
 """Which tiers and kernels work on a device, as plain data."""
 
+import math
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
 import torch
 
-from dispatch import runners, tuning
-from dispatch.capabilities import Capabilities, one_line
+from dispatch import runners, toolchain, tuning
+from dispatch.attempts import TierFailure
+from dispatch.capabilities import Capabilities
+from dispatch.causes import one_line
 from dispatch.problem import Problem, plain_problem
 from dispatch.ragged import within
-from dispatch.routes import ROUTES
+from dispatch.routes import ROUTES, Unmet
 from dispatch.survey import Job, Sample, compile_jobs, distinct_jobs, one_of_each
 from dispatch.system import System
 
@@ -36,6 +40,8 @@ def probe(device: Capabilities, where: torch.device | None) -> dict[str, Any]:
     unmet = {tier: route.first_unmet(problem, device) for tier, route in ROUTES.items()}
     if device.interpreted and unmet["triton"] is None:
         unmet["triton"] = "Triton's interpreter compiles nothing", "Unset TRITON_INTERPRET"
+    legal = [tier for tier, refusal in unmet.items() if refusal is None and tier != "torch"]
+    unmet |= {tier: toolchain_refusal(device, where) for tier in legal}
     jobs = distinct_jobs((sample for sample in one_of_each(target, device) if unmet[sample.tier] is None), device)
     kernels = [describe_kernel(job, result) for job, result in zip(jobs, compile_jobs(jobs), strict=True)]
 
@@ -56,6 +62,17 @@ def probe(device: Capabilities, where: torch.device | None) -> dict[str, Any]:
     return identity | {"table": table and str(table), "tiers": tiers}
 
 
+def toolchain_refusal(device: Capabilities, where: torch.device | None) -> Unmet | None:
+    """What stops every kernel from compiling for this device or, if it is at `where`, from loading."""
+    try:
+        if where is not None:
+            toolchain.check_driver()
+        toolchain.check_architecture(device)
+    except TierFailure as failure:
+        return failure.reason, failure.remedy
+    return None
+
+
 def describe_kernel(job: Job, result: dict[str, Any]) -> dict[str, Any]:
     kernel, _, arguments = job.launch()
     sizes = {name: arguments[name] for name in ("BLOCKS", "SIZE", "HEIGHT") if name in arguments}
@@ -74,39 +91,55 @@ def describe_kernel(job: Job, result: dict[str, Any]) -> dict[str, Any]:
 
 
 def fault_in(sample: Sample, device: Capabilities) -> str | None:
-    """Run a sample on A[i,j] = min(i,j) + 1, whose factor is all ones, and whose solves involve no rounding either."""
+    """Run a sample on matrices whose answer is known."""
     problem = sample.problem
     try:
         inputs, expected = known_solve(problem) if isinstance(problem, System) else known_factor(problem)
         run = runners.native_runner(sample.program(device), problem.device, device)
         results = run(*(None if each is None else each.to(problem.device) for each in inputs), None, None)
-        right = all(torch.equal(result.cpu(), wanted) for result, wanted in zip(results, expected, strict=True))
-        if isinstance(problem, Problem) and problem.precision == "coarse":  # its refund to the diagonal is not exact
-            A, L = expected[0] @ expected[0].mT, results[0].cpu()
-            right = not results[1].any() and (L @ L.mT - A).norm() <= 0.05 * A.norm()
+        right = all(agrees(result.cpu(), wanted) for result, wanted in zip(results, expected, strict=True))
     except Exception as error:  # reported as the kernel's result
         return one_line(error)
     return None if right else "a wrong result for a known matrix"
 
 
+def agrees(result: torch.Tensor, expected: torch.Tensor) -> bool:
+    """To 1/256 of each entry or of a typical one. Rounding stays far below that, even in fp8."""
+    expected = expected.double()
+    return torch.allclose(result.double(), expected, rtol=2**-8, atol=2**-8 * expected.abs().mean().item())
+
+
+def signs(shape: Sequence[int], seed: int) -> torch.Tensor:
+    """Entries of -1, 0 and 1, which fp8 and all wider formats hold exactly. No row can stand in for another."""
+    return torch.randint(-1, 2, tuple(shape), generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def known_triangle(shape: Sequence[int]) -> torch.Tensor:
+    """Its diagonal is a power of two from 4 sqrt(n) up, which keeps its condition number under 2."""
+    n = shape[-1]
+    return signs(shape, 0).tril(-1) + 2 ** math.ceil(math.log2(4 * math.sqrt(n))) * torch.eye(n, dtype=torch.float64)
+
+
 def known_factor(problem: Problem) -> Known:
-    L, sizes = torch.ones(problem.shape, dtype=problem.dtype).tril(), None
-    A = L @ L.mT
+    """Every input here is an integer that float32 holds exactly."""
+    L, sizes = known_triangle(problem.shape), None
+    A = (L @ L.mT).to(problem.dtype)
     if problem.ragged:
         sizes = torch.linspace(0, problem.n, problem.batch).long()
-        L = L.where(within(sizes, problem.n), torch.eye(problem.n, dtype=problem.dtype))
+        L = L.where(within(sizes, problem.n), torch.eye(problem.n, dtype=L.dtype))
     return [A, None, None, sizes], [L.mT if problem.upper else L, torch.zeros(problem.batch, dtype=torch.int32)]
 
 
 def known_solve(system: System) -> Known:
-    L = torch.ones(system.matrix.shape, dtype=system.dtype).tril()
-    X = torch.ones(len(L), system.n, system.columns, dtype=system.dtype)
-    known: dict[str, Known] = {
-        "solve": ([L @ L.mT, L @ L.mT @ X], [X, torch.zeros(len(L), dtype=torch.int32)]),
+    L = known_triangle(system.matrix.shape)
+    A, (X, Y) = L @ L.mT, signs((2, len(L), system.n, system.columns), 1)
+    known = {
+        "solve": ([A, A @ X], [X, torch.zeros(len(L), dtype=torch.int32)]),
         "solve_triangular": ([L, L @ X], [X]),
-        "cholesky_solve": ([L, L @ L.mT @ X], [X]),
-        "cholesky_inverse": ([L], [torch.cholesky_inverse(L)]),
-        "cholesky_solve_backward": ([L, L @ L.mT @ X, X], [X, (-2 * X @ X.mT @ L).tril()]),
-        "residual": ([L @ L.mT, 3 * L @ L.mT @ X, X], [2 * L @ L.mT @ X, X / 2]),
+        "cholesky_solve": ([L, A @ X], [X]),
+        "cholesky_inverse": ([L], [torch.linalg.inv(A)]),
+        "cholesky_solve_backward": ([L, A @ Y, X], [Y, (-(Y @ X.mT + X @ Y.mT) @ L).tril()]),
+        "residual": ([A, A @ Y, X], [A @ (Y - X), (A @ (Y - X)).abs() / (A.abs() @ X.abs() + (A @ Y).abs())]),
     }
-    return known[system.op]
+    inputs, expected = known[system.op]
+    return [each.to(system.dtype) for each in inputs], expected

@@ -1,18 +1,19 @@
-"""Choose the first tier that is legal and whose kernels compile. Falling back happens here, never after a launch."""
+"""Choose the first tier that is legal and whose kernels work. Falling back happens here, never after a launch."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
-
-import torch
+from typing import Any, NamedTuple, TypeVar
 
 from dispatch import runners
-from dispatch.capabilities import Capabilities, one_line
-from dispatch.limits import check_limits
+from dispatch.attempts import TierFailure, is_due
+from dispatch.capabilities import Capabilities
+from dispatch.known_answers import check_products
+from dispatch.limits import check_grids, check_limits
 from dispatch.problem import Problem
-from dispatch.program import Program, Runner
+from dispatch.program import Program, Results, Runner
 from dispatch.records import FrozenMapping, Kernel, Record, Refusal
 from dispatch.routes import OLDEST_TRITON, ROUTES
 from dispatch.system import System
@@ -26,35 +27,62 @@ class Plan(NamedTuple):
     run: Runner
 
 
-class CompileFailure(Exception):
-    """A route is legal, but one of its kernels did not compile or load."""
-
-
 def select(problem: Task, device: Capabilities, make: Callable[[str, Task, Capabilities], Plan]) -> Plan:
     """The plan of the first route that can run."""
     refusals: list[Refusal] = []
+    retry_at = math.inf
     for tier, route in ROUTES.items():
         if problem.tier not in (None, tier):
             continue
-        cause = None
+        cause, warning = None, None
         if (unmet := route.first_unmet(problem, device)) is None:
             if tier != "torch":
                 check_limits(problem)
             try:
                 record, run = make(tier, problem, device)
-                return Plan(replace(record, refusals=tuple(refusals)), run)
-            except CompileFailure as failure:
-                cause, unmet = failure.__cause__, (str(failure), "Run `python -m dispatch` to see which kernels fail")
+                return Plan(replace(record, refusals=tuple(refusals)), provisional(run, retry_at))
+            except TierFailure as failure:
+                cause, unmet = failure.__cause__, (failure.reason, failure.remedy)
+                warning = "the GPU tiers are" if failure.every_tier else f"the {tier} tier is"
+                retry_at = min(retry_at, failure.retry_at)
+        elif tier == "triton" and device.backend in ("cuda", "hip") and device.triton < OLDEST_TRITON:
+            warning = "the triton tier is"
         reason, remedy = unmet
         if problem.tier is not None:
             message = f"the {tier} tier cannot run this call: {reason}. {remedy}, or do not pin the tier."
             raise TierUnavailable(message) from cause
-        if cause is not None or (
-            tier == "triton" and device.backend in ("cuda", "hip") and device.triton < OLDEST_TRITON
-        ):
-            warn_once(f"the {tier} tier is passed over for a slower one: {reason}. {remedy}.")
+        if warning is not None:
+            warn_once(f"{warning} passed over for a slower one: {reason}. {remedy}.")
         refusals.append(Refusal(tier, reason))
     raise AssertionError("the torch route has no requirements")
+
+
+_retry_at = math.inf  # when the first of the failures behind the cached plans is due another try
+
+
+def provisional(run: Runner, retry_at: float) -> Runner:
+    """If a faster tier failed for a cause that may pass, the slower one's plan must not stay cached for good."""
+    global _retry_at
+    if retry_at == math.inf:
+        return run
+    _retry_at = min(_retry_at, retry_at)
+
+    def run_for_now(*tensors: Any) -> Results:
+        retry_if_due()
+        return run(*tensors)
+
+    return run_for_now
+
+
+def retry_if_due() -> None:
+    """Has the next calls choose their tiers again. Their new plans compile only what failed before."""
+    global _retry_at
+    if is_due(_retry_at):
+        from dispatch import drop_in, plans, solve_plans  # which import this module
+
+        _retry_at = math.inf
+        for module in (plans, solve_plans, drop_in):
+            module.plan_for.cache_clear()
 
 
 @functools.cache
@@ -64,13 +92,10 @@ def warn_once(message: str) -> None:
 
 def compiled_plan(record: Record, program: Program, device: Capabilities, config: object) -> Plan:
     """Completes the record with the program's kernels."""
+    check_grids(record.op, program, device)
+    check_products(program.launches, record.device, device)
     make_runner = runners.interpreted_runner if device.interpreted else runners.native_runner
-    try:
-        run = make_runner(program, record.device, device)
-    except Exception as error:  # Triton raises many types, from its parser to the C compiler
-        if "out of memory" in str(error):  # will pass, so it must not cost this shape its tier
-            raise torch.OutOfMemoryError(f"cannot load a kernel: {error}. Free some GPU memory.") from error
-        raise CompileFailure(f"a kernel failed to compile ({one_line(error)})") from error
+    run = make_runner(program, record.device, device)
     functions = dict.fromkeys(kernel.fn for kernel, _, _ in program.launches)
     kernels = tuple(Kernel(each.__name__, each.__module__.partition("_kernels")[0]) for each in functions)
     numbers = vars(config) if len(program.launches) > 1 else {}  # a single launch has nothing to tune

@@ -1,9 +1,11 @@
 """Sample problems that between them launch every kernel, and compiling them in parallel without a GPU."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -12,9 +14,11 @@ from typing import Any, NamedTuple
 import torch
 
 from dispatch import plans, solve_plans, tuning
-from dispatch.capabilities import NATIVE_FP8, Capabilities, one_line
+from dispatch.capabilities import NATIVE_FP8, Capabilities
+from dispatch.causes import one_line
 from dispatch.configs import Config, GluonConfig, SolveConfig, TritonConfig
 from dispatch.drop_in import by_columns
+from dispatch.known_answers import Kind, kinds_to_check
 from dispatch.problem import Problem, plain_problem
 from dispatch.program import Launch, Program
 from dispatch.routes import ROUTES
@@ -47,6 +51,16 @@ class Job(NamedTuple):
 
     def launch(self) -> Launch:
         return self.sample.launches(self.device)[self.position]
+
+
+class CheckJob(NamedTuple):
+    """The kernel that checks one kind of product before its first use."""
+
+    device: Capabilities
+    kind: Kind
+
+    def launch(self) -> Launch:
+        return self.kind.launch()
 
 
 def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
@@ -148,16 +162,21 @@ def distinct_jobs(samples: Iterable[Sample], device: Capabilities) -> list[Job]:
     return list(jobs.values())
 
 
-def compile_job(job: Job) -> dict[str, Any]:
+def check_jobs(jobs: list[Job], device: Capabilities) -> list[CheckJob]:
+    return [CheckJob(device, kind) for kind in kinds_to_check((job.launch() for job in jobs), device)]
+
+
+def compile_job(job: Job | CheckJob) -> dict[str, Any]:
     from dispatch.compiler import compile_variant, resources_of, variant_of
 
     try:
-        return resources_of(compile_variant(variant_of(job.launch()), job.device))._asdict()
+        with contextlib.redirect_stdout(sys.stderr):  # where ptxas fails Triton prints, and would spoil `--json`
+            return resources_of(compile_variant(variant_of(job.launch()), job.device))._asdict()
     except Exception as error:  # reported as the kernel's result
         return {"error": one_line(error)}
 
 
-def compile_jobs(jobs: list[Job]) -> Iterator[dict[str, Any]]:
+def compile_jobs(jobs: Sequence[Job | CheckJob]) -> Iterator[dict[str, Any]]:
     """Each job's resources or its "error". In other processes, since LLVM aborts on what an architecture lacks."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     with ProcessPoolExecutor(min(cores, 16), multiprocessing.get_context("spawn")) as processes:

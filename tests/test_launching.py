@@ -9,7 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
-from dispatch import compiler, plans, runners
+from dispatch import compiler, plans, runners, toolchain
+from dispatch.attempts import Once
 from dispatch.capabilities import Capabilities
 from dispatch.problem import plain_problem
 from dispatch.program import Program, is_descriptor, memory_of, scratch_of
@@ -37,7 +38,9 @@ def driver(monkeypatch):
         vars(run).update(global_scratch_size=seen.triton_scratch, profile_scratch_size=0)
         return mock.MagicMock(function=variant.kernel, run=run, packed_metadata=("warps", "ctas", 100))
 
-    monkeypatch.setattr(compiler, "_compiled", {})
+    monkeypatch.setattr(compiler, "_compiled", Once())
+    monkeypatch.setattr(compiler, "_loaded", Once())
+    monkeypatch.setattr(toolchain, "check_driver", lambda: None)
     monkeypatch.setattr(compiler, "compile_variant", compile_variant)
     monkeypatch.setattr(runners, "allocator", lambda shape, dtype: lambda: allocate(shape, dtype))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
@@ -109,11 +112,10 @@ def test_slow_compiling_gives_one_line_once(driver, monkeypatch, caplog):
 def test_a_thread_that_outlives_the_main_one_can_compile():
     code = """
 import threading
-from dispatch import compiler
-compiler.compile_variant = lambda variant, device: variant
+from dispatch.attempts import in_thread
 def work():
     threading.main_thread().join()
-    print([future.result() for future in compiler.compile_in_parallel([1, 2], None)])
+    print([in_thread(lambda: number).result() for number in (1, 2)])
 threading.Thread(target=work).start()
 """
     result = python("-c", code)

@@ -1,11 +1,13 @@
 """At and past the largest problems, and out of memory."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 
 import dispatch
-from dispatch import plans, solve_plans
+from dispatch import plans, runners, selection, solve_plans
 from dispatch.capabilities import Capabilities
 from dispatch.configs import CONFIGS, SolveConfig
 from dispatch.limits import MOST_ENTRIES, MOST_VECTORS, check_limits
@@ -44,6 +46,28 @@ def test_past_a_limit_the_call_is_refused(tier, call, text):
         dispatch.cholesky(huge(1, 1))
         with pytest.raises(ValueError, match=f"{text}.*at most.*Split the batch.*n above 185,363"):
             call()
+
+
+@pytest.mark.parametrize(
+    "arch, task, fits",
+    [
+        ("gfx942", plain_problem(2**26 - 1, 2, torch.float32, META), True),
+        ("gfx942", plain_problem(2**26, 2, torch.float32, META), False),
+        ("gfx1100", plain_problem(2**26, 2, torch.float32, META), True),
+        ("gfx1100", plain_problem(2**27, 2, torch.float32, META), False),
+        ("gfx942", plain_system("logdet", 2**26, 9, None, torch.float32, META), False),
+        ("gfx942", plain_system("cholesky_inverse", 2**28, 3, None, torch.float32, META, False), False),
+        ("sm_75", plain_problem(2**30, 2, torch.float32, META), True),
+    ],
+)
+def test_a_launch_past_the_grid_of_hip_is_refused(arch, task, fits, monkeypatch):
+    """Of the inverse's three launches only the last is too large."""
+    device, runnable = Capabilities("cuda" if arch == "sm_75" else "hip", arch, triton=(3, 6)), []
+    monkeypatch.setattr(runners, "native_runner", lambda program, *_: runnable.append(program))
+    make_plan = (plans if task.op == "cholesky" else solve_plans).make_plan
+    with nullcontext() if fits else pytest.raises(ValueError, match="HIP starts at most 4,294,967,295. Split"):
+        selection.select(task, device, make_plan)
+    assert len(runnable) == fits
 
 
 def test_a_deep_product_is_within_the_limits():

@@ -19,6 +19,7 @@ from tests.support import (
     large,
     needs_gpu,
     normal,
+    python,
     running,
     spd,
 )
@@ -228,12 +229,33 @@ def test_a_small_problem_gets_full_precision_and_says_so(tier, name):
         ("gluon", "sm_120", 1, 32768, "coarse", "coarse"),
         ("triton", "sm_90", 1, 32768, "coarse", "fast"),
         ("triton", "sm_90", 1, 1024, "fast", "full"),
+        ("triton", "sm_70", 1, 32768, "fast", "full"),
+        ("triton", "sm_75", 1, 32768, "fast", "full"),
+        ("triton", "sm_75", 1, 32768, "coarse", "full"),
+        ("triton", "gfx1030", 1, 32768, "fast", "full"),
+        ("triton", "gfx1100", 1, 32768, "fast", "fast"),
+        ("triton", "gfx942", 1, 32768, "fast", "fast"),
         ("torch", "sm_90", 1, 32768, "fast", "full"),
     ],
 )
 def test_arithmetic_is_never_cheaper_than_asked(tier, arch, batch, n, asked, expected):
     problem = plain_problem(batch, n, torch.float32, torch.device("meta"))._replace(precision=asked)
-    assert precision.arithmetic_for(tier, problem, Capabilities("cuda", arch)) == expected
+    device = Capabilities("cuda" if arch.startswith("sm_") else "hip", arch)
+    assert precision.arithmetic_for(tier, problem, device) == expected
+
+
+def test_the_gpus_said_to_lack_tensor_cores_are_those_on_which_triton_uses_none():
+    code = """
+import re, torch
+from dispatch import capabilities, compiler, known_answers
+variant = compiler.variant_of(known_answers.Kind("dot", torch.float32, "fp16", (2, 1)).launch())
+for device in map(capabilities.of_arch, ("sm_75", "sm_80", "gfx942", "gfx1030", "gfx1100", "gfx1201")):
+    code = compiler.compile_variant(variant, device).asm["ptx" if device.sm else "amdgcn"]
+    if device.lacks_tensor_cores == bool(re.search(r"mma\\.sync|v_mfma|v_wmma", code)):
+        print(device.arch)
+"""
+    result = python("-c", code)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
 @pytest.mark.parametrize("function", [dispatch.cholesky, dispatch.cholesky_ex, dispatch.explain])

@@ -2,13 +2,12 @@
 
 import warnings
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 
 import dispatch
-from dispatch import execution, plans, runners, selection, solve_plans
+from dispatch import compiler, execution, plans, runners, selection, solve_plans
 from dispatch.capabilities import Capabilities
 from dispatch.launches import dot_arithmetic
 from dispatch.problem import Problem, plain_problem
@@ -36,7 +35,8 @@ def broken_kernels(monkeypatch, fresh_caches):
     def pretend_to_compile(program, *_):
         for kernel, _, _ in program.launches:
             if kernel.__name__ in names:
-                raise RuntimeError(f"at 3:4:\nptxas refused {kernel.__name__}")
+                with compiler.asking_triton():
+                    raise RuntimeError(f"at 3:4:\nptxas refused {kernel.__name__}")
         return lambda *tensors: None
 
     monkeypatch.setattr(runners, "native_runner", pretend_to_compile)
@@ -132,12 +132,6 @@ def test_missing_triton_on_a_gpu_is_warned_about():
         assert select(NO_TRITON).tier == "torch"
 
 
-def test_running_out_of_memory_is_no_compile_failure(monkeypatch):
-    monkeypatch.setattr(runners, "native_runner", mock.Mock(side_effect=RuntimeError("Triton [CUDA]: out of memory")))
-    with pytest.raises(torch.OutOfMemoryError):
-        select(nvidia(90))
-
-
 def test_every_field_of_a_call_changes_its_key(monkeypatch):
     monkeypatch.setattr(execution, "plan_for", Problem)
     plain, other, unaligned = torch.zeros(2, 8, 8), torch.zeros(2, 8, 8), torch.zeros(129)[1:].view(2, 8, 8)
@@ -159,6 +153,35 @@ def test_every_field_of_a_call_changes_its_key(monkeypatch):
         assert [field for field in Problem._fields if getattr(changed, field) != getattr(key(), field)] == [name]
 
 
+@pytest.mark.parametrize("when", ["earlier on the path", "later on the path", "imported first", "added afterwards"])
+def test_another_triton_kernels_neither_hides_ours_nor_is_hidden(when, tmp_path):
+    (tmp_path / "triton_kernels").mkdir()
+    (tmp_path / "triton_kernels/__init__.py").write_text("OWNER = 'other'")
+    (tmp_path / "triton_kernels/matmul.py").write_text("")
+    code = f"""
+import sys
+when, other = {when!r}, {str(tmp_path)!r}
+if when != "added afterwards":
+    sys.path.insert(len(sys.path) if when == "later on the path" else 0, other)
+if when == "imported first":
+    import triton_kernels
+import torch
+from dispatch import capabilities, configs, survey, system
+device = capabilities.of_arch("sm_90")
+inverse = system.plain_system("cholesky_inverse", 2, 3, None, torch.float32, torch.device("meta"), False)
+jobs = survey.distinct_jobs([survey.Sample("gluon", inverse, configs.SolveConfig())], device)
+print(device.import_errors, [job.launch()[0].__name__ for job in jobs])
+if when == "earlier on the path":  # a worker imports the kernels for itself
+    assert next(survey.compile_jobs(jobs[:1]))["registers"] > 0
+assert ("triton_kernels" in sys.modules) == (when == "imported first")
+sys.path.append(other)
+import triton_kernels.matmul
+print(triton_kernels.OWNER, hasattr(triton_kernels, "cholesky"))
+"""
+    result = python("-c", code)
+    assert result.stdout == "() ['identity', 'tiny_solve', 'tiny_product']\nother False\n", result.stderr
+
+
 def test_import_loads_neither_triton_nor_cuda():
     code = (
         "import sys, torch, dispatch; print(torch.cuda.is_initialized(), {'triton', 'gluon_kernels'} & {*sys.modules})"
@@ -166,7 +189,15 @@ def test_import_loads_neither_triton_nor_cuda():
     assert python("-c", code).stdout == "False set()\n"
 
 
-@pytest.mark.parametrize("missing, tiers", [("triton", ["gluon", "triton"]), ("triton.experimental.gluon", ["gluon"])])
+@pytest.mark.parametrize(
+    "missing, tiers",
+    [
+        ("triton", ["gluon", "triton"]),
+        ("triton.experimental.gluon", ["gluon"]),
+        ("triton_kernels.cholesky", ["gluon", "triton"]),
+        ("dispatch.compiler", ["gluon", "triton"]),
+    ],
+)
 def test_a_missing_module_is_a_refusal(missing, tiers):
     code = f"""
 import sys; sys.modules[{missing!r}] = None

@@ -47,6 +47,34 @@ def test_warming_reports_failures(monkeypatch, capsys):
     assert capsys.readouterr().out == "four_q4 failed for sm_100: no ptxas\n1 of 2 kernels are in Triton's cache.\n"
 
 
+def test_warming_compiles_the_checks_that_a_first_call_would(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(command_line, "everyday", lambda *place: list(one_of_each(*place))[4:5])
+    monkeypatch.setattr(command_line, "compile_jobs", lambda jobs: compiled.append(jobs) or [{}] * len(jobs))
+    for arch in ("sm_90", "sm_100"):
+        assert command_line.warm([(Capabilities("cuda", arch, triton=(3, 6)), None)]) == 0
+    names = [[job.launch()[0].__name__ for job in jobs] for jobs in compiled]
+    assert names == [["one_q4_128"], ["one_q4_128", "known_minus_product"]]
+
+
+def test_probe_without_cuobjdump_reports_no_registers():
+    code = """
+import triton
+from dispatch import command_line, probe, survey
+def missing(knobs):
+    raise RuntimeError("Cannot find cuobjdump.exe")
+type(triton.knobs.nvidia).cuobjdump = property(missing)
+probe.one_of_each = lambda *place: [next(survey.one_of_each(*place))]
+probe.compile_jobs = lambda jobs: map(survey.compile_job, jobs)
+raise SystemExit(command_line.main(["--arch", "sm_90", "--json", "--require", "gluon"]))
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+    (kernel,) = json.loads(result.stdout)["targets"][0]["tiers"][0]["kernels"]
+    assert (kernel["error"], kernel["registers"], kernel["spilled_bytes"]) == (None, None, None)
+    assert kernel["shared_bytes"] >= 0
+
+
 def test_probe_refuses_a_malformed_table(own_tables, fresh_caches, capsys):
     own_tables.mkdir()
     (own_tables / "sm-100.json").write_text('{"version": 1, "entries": [3]}')

@@ -8,7 +8,7 @@ import torch
 
 from dispatch import capabilities, plans, tuning
 from dispatch.capabilities import Capabilities
-from dispatch.configs import GluonConfig, TritonConfig
+from dispatch.configs import CONFIGS, GluonConfig, TritonConfig
 from dispatch.problem import plain_problem
 from dispatch.tuning import Entry
 from tests.support import DEVICE, needs_gpu
@@ -124,6 +124,45 @@ def test_an_inaccurate_configuration_is_rejected(monkeypatch, capsys):
     cost = tune.cost_of("gluon", plain_problem(1, 100, torch.float32, DEVICE), B200)
     assert cost(GluonConfig()) == float("inf")
     assert "above the promised" in capsys.readouterr().err
+
+
+@pytest.fixture
+def h100_tuner(monkeypatch):
+    """The tuner finds one entry for each tier and dtype, on a GPU that is not there."""
+    h100 = Capabilities("cuda", "sm_90", "NVIDIA H100 80GB HBM3", triton=(3, 6))
+
+    def search(tier, dtype, *_):
+        return [Entry(tier, str(dtype).removeprefix("torch."), (7, 7), (77, 77), CONFIGS[tier]())]
+
+    monkeypatch.setattr(capabilities, "of_device", lambda where: h100)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 30, 1 << 30))
+    monkeypatch.setattr(tune, "tune", search)
+    return h100
+
+
+@pytest.mark.parametrize("first, second", [("triton", "gluon"), ("gluon", "triton")])
+def test_tuning_one_tier_keeps_the_entries_of_the_other(h100_tuner, first, second):
+    def entries(tier):
+        return [entry for entry in tuning.read_table(tuning.table_for(h100_tuner)) if entry.tier == tier]
+
+    shipped = entries(second)
+    assert tune.main(["--tier", first]) == 0
+    tuned = entries(first)
+    assert [entry.n for entry in tuned] == [(77, 77)] * 2
+    assert entries(second) == shipped != []
+    assert tune.main(["--tier", second]) == 0
+    assert entries(first) == tuned
+    assert [entry.n for entry in entries(second)] == [(77, 77)] * 2
+
+
+def test_a_malformed_table_stops_only_a_run_that_would_keep_part_of_it(h100_tuner, own_tables, capsys):
+    own_tables.mkdir()
+    tuning.own_table(h100_tuner).write_text("{")
+    with pytest.raises(SystemExit, match="2"):
+        tune.main(["--tier", "triton"])
+    assert "malformed" in capsys.readouterr().err
+    assert tune.main([]) == 0
+    assert len(tuning.entries_for(h100_tuner)) == 4
 
 
 @needs_gpu

@@ -15,13 +15,13 @@ from rich.progress import track
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from dispatch import capabilities, tuning
+from dispatch.attempts import TierFailure
 from dispatch.capabilities import Capabilities
 from dispatch.configs import CONFIGS, Config, default_config
 from dispatch.plans import make_plan, program_for
 from dispatch.probe import versions
 from dispatch.problem import Problem, plain_problem
 from dispatch.routes import ROUTES
-from dispatch.selection import CompileFailure
 from dispatch.tuning import Entry, Span
 from tools.matrices import error, promised_error, spd
 from tools.timing import default_device, microseconds, timing_inputs
@@ -74,7 +74,7 @@ def cost_of(tier: str, problem: Problem, device: Capabilities) -> Callable[[Conf
     def measure(config: Config) -> float:
         try:
             plan = make_plan(tier, problem, device, config)
-        except CompileFailure as failure:
+        except TierFailure as failure:
             return reject(config, str(failure))
         if not (found := error(hard, plan.run(hard, None, None, None)[0])) <= bound:
             return reject(config, f"E is {found:.1f}, above the promised {bound:.1f}")
@@ -119,10 +119,18 @@ def tune(
             yield Entry(tier, name, batches, orders, best)
 
 
+def entries_to_keep(device: Capabilities, tuned: set[str]) -> list[Entry]:
+    """Those of the other tier in the table in force, which the new table replaces as a whole."""
+    path = tuning.table_for(device)
+    if path is None or tuned == set(CONFIGS):
+        return []
+    return [entry for entry in tuning.read_table(path) if entry.tier not in tuned]
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, help="write here, and not where the library looks for this GPU's table")
-    parser.add_argument("--tier", choices=CONFIGS, help="tune this tier alone, and leave the other at its defaults")
+    parser.add_argument("--tier", choices=CONFIGS, help="tune this tier alone, and keep the other's entries")
     options = parser.parse_args(arguments)
     where = default_device()
     device = capabilities.of_device(where)
@@ -140,6 +148,11 @@ def main(arguments: list[str] | None = None) -> int:
     if path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
         parser.error(f"cannot write the file {path}. Name another with --output, or set GLUON_CHOLESKY_TABLES.")
 
+    try:
+        kept = entries_to_keep(device, {tier for tier, _ in kinds})
+    except ValueError as error:
+        parser.error(str(error))
+
     # Making and checking an input takes about twelve times its size.
     largest_input = min(LARGEST_INPUT, torch.cuda.mem_get_info()[0] // 16)
     entries = [entry for tier, dtype in kinds for entry in tune(tier, dtype, where, device, largest_input)]
@@ -150,8 +163,8 @@ def main(arguments: list[str] | None = None) -> int:
         "torch": str(software["torch"]),
         "triton": str(software["triton"]),
     }
-    tuning.write_table(path, origin, entries)
-    print(f"Wrote {len(entries)} entries to {path}.")
+    tuning.write_table(path, origin, kept + entries)
+    print(f"Wrote {len(entries)} new entries to {path}, and kept {len(kept)}.")
     return 0
 
 
