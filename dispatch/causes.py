@@ -7,7 +7,8 @@ from pathlib import Path
 
 # The line in which ptxas, LLVM or MLIR names what is wrong. Later lines only say that the tool gave up.
 DIAGNOSIS = re.compile(
-    r"(?<=; )error +: .*|ptxas\S* (error|fatal) +: .*|(?<=: )error: .*|LLVM ERROR.*|'\w+' is not a recognized processor"
+    r"(?<=; )error +: .*|ptxas\S* (error|fatal) +: .*|(?<=: )error: .*|Assertion `.*"
+    r"|LLVM ERROR.*|'\w+' is not a recognized processor"
 )
 NO_CAUSE = ("Repro command", "`ptxas` stderr", "ptxas info")
 # A tool that is short of memory or disk says so only in words. Linux kills it with signal 9 to free memory.

@@ -119,7 +119,7 @@ def known_answer(kind: Kind, program: Program) -> tuple[list[torch.Tensor], torc
 
     Entries are -1, 0 or 1, which every format holds exactly, so a row or column out of place is off by 1 or more.
     Where the product claims its dtype's accuracy, each entry also gets a small second term that the next narrower
-    format would lose. Losing it costs some 30 times the tolerance, and rounding less than a quarter of it.
+    format would lose. The tolerance is half of one such term, which is far above rounding.
     """
     generator = torch.Generator().manual_seed(0)
     small = 2.0**-30 if kind.dtype == torch.float64 else 2.0**-12

@@ -95,7 +95,8 @@ def known_slab_product(
     fence_async_shared()  # orders this lane's stores before the tensor cores' reads
     barrier()  # and every lane's before any warp's product
     product = slab_product(left, right, 0)
-    where = tile_at(TOTAL, SLAB, WIDTH, product.type.layout)
+    layout: gl.constexpr = product.type.layout
+    where = tile_at(TOTAL, SLAB, WIDTH, layout)
     gl.store(where, gl.load(where) - product)
 
 

@@ -238,14 +238,14 @@ def test_a_gpu_newer_than_triton_falls_back_with_the_cause():
     """With the real compiler, which aborts the process if it is given a kernel for this GPU."""
     code = """
 import json, torch, dispatch
-from dispatch import capabilities, command_line, toolchain
-unknown = capabilities.of_arch("sm_997")
+from dispatch import capabilities, command_line, survey, toolchain
+unknown = capabilities.of_arch("sm_129")
 capabilities.of_device, toolchain.check_driver = lambda where: unknown, lambda: None
 roots = [dispatch.cholesky(4 * torch.eye(n))[0, 0].item() for n in (20, 200)]
 print(json.dumps([roots, dispatch.last_record().tier, dispatch.last_record().refusals]))
-command_line.everyday = command_line.probe.__globals__["one_of_each"]
-print(command_line.main(["--arch", "sm_997", "--warm"]))
-print(command_line.main(["--arch", "sm_997", "--json", "--require", "triton"]))
+command_line.everyday = survey.one_of_each
+print(command_line.main(["--arch", "sm_129", "--warm"]))
+print(command_line.main(["--arch", "sm_129", "--json", "--require", "triton"]))
 """
     result = python("-c", code)
     assert result.returncode == 0, result.stderr
@@ -254,12 +254,12 @@ print(command_line.main(["--arch", "sm_997", "--json", "--require", "triton"]))
     tiers = json.loads("".join(report))["targets"][0]["tiers"]
     assert (roots, tier, warmed, probed) == ([2, 2], "torch", "1", "1")
     for reason in (*dict(refusals).values(), warming, tiers[0]["reason"], tiers[1]["reason"]):
-        assert "cannot compile for sm_997" in reason
-        assert "'sm_997a' is not a recognized processor" in reason
+        assert "cannot compile for sm_129" in reason
+        assert "'sm_129a' is not a recognized processor" in reason
     assert result.stderr.count("RuntimeWarning") == 1
 
 
-def test_a_gpu_that_only_triton_knows_passes_its_trial(monkeypatch):
+def test_a_gpu_that_triton_knows_passes_its_trial(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(toolchain, "_checked", Once())
     monkeypatch.setattr(toolchain, "KNOWN_ARCHITECTURES", ())

@@ -243,7 +243,8 @@ else:
     L, info = dispatch.cholesky_ex(A)
     torch.cuda.set_sync_debug_mode("default")
 unchanged = torch.equal(state, torch.cuda.get_rng_state())
-print(torch.allclose(L, A / 2), info.item(), dispatch.last_record().tier, unchanged, any(known_answers._checked.results))
+checked = bool(known_answers._checked.results)
+print(torch.allclose(L, A / 2), info.item(), dispatch.last_record().tier, unchanged, checked)
 """
     result = python("-c", code)
     assert result.stdout == f"True 0 {'gluon' if SM >= 80 else 'triton'} True True\n", result.stderr
