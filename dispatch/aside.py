@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,16 +12,20 @@ from dispatch.program import Runner
 RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED, and the same in HIP
 
 
-def run_aside(run: Runner, operands: list[torch.Tensor], where: torch.device) -> list[torch.Tensor]:
-    """Takes contiguous CPU tensors, and returns the results as such."""
+def run_aside(make: Callable[[], Runner], operands: list[torch.Tensor], where: torch.device) -> list[torch.Tensor]:
+    """Make a runner and run it. Takes contiguous CPU tensors, and returns the results as such."""
     if where.type != "cuda":  # an interpreter
-        return list(run(*(operand.clone() for operand in operands)))
-    with torch.cuda.device(where), free_stream(), relaxed_capture():
-        # The sync debug mode objects to blocking copies and to waiting for a stream, but not to waiting for an event.
-        given = [operand.to(where, non_blocking=True) for operand in operands]
-        results = run(*given)
-        copies = [torch.empty_like(result, device="cpu").copy_(result, non_blocking=True) for result in results]
-        torch.cuda.current_stream().record_event().synchronize()
+        return list(make()(*operands))
+    with relaxed_capture(), torch.cuda.device(where), free_stream():
+        return there_and_back(make, operands, where)
+
+
+def there_and_back(make: Callable[[], Runner], operands: list[torch.Tensor], where: torch.device) -> list[torch.Tensor]:
+    """The sync debug mode objects to blocking copies and to waiting for a stream, but not to waiting for an event."""
+    given = [operand.to(where, non_blocking=True) for operand in operands]  # also gives a new thread its context
+    results = make()(*given)
+    copies = [torch.empty_like(result, device="cpu").copy_(result, non_blocking=True) for result in results]
+    torch.cuda.current_stream().record_event().synchronize()
     return copies
 
 

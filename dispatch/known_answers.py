@@ -107,7 +107,7 @@ def check_products(launches: Iterable[Launch], where: torch.device, device: Capa
 def check(kind: Kind, where: torch.device, device: Capabilities) -> None:
     program = kind.program()
     operands, expected, tolerance = known_answer(kind, program)
-    (result,) = run_aside(runners.native_runner(program, where, device), operands, where)
+    (result,) = run_aside(lambda: runners.native_runner(program, where, device), operands, where)
     if not torch.allclose(result.double(), expected, rtol=0, atol=tolerance):
         software = "Triton {}.{}".format(*device.triton)
         reason = f"{kind} gave a wrong answer for known matrices, on {device.arch} with {software}"

@@ -58,6 +58,8 @@ def arithmetic_for(tier: str, problem: Problem, device: Capabilities) -> str:
 def refinement_pays(matrices: Sequence[int], solution: Sequence[int], dtype: torch.dtype, device: Capabilities) -> bool:
     """From the shapes of A and X. Each step reads A and L once for every column, so there must be few."""
     least, n = thresholds(), matrices[-1]
+    if dtype == torch.float32 and device.lacks_tensor_cores:  # the factor would be that of full precision anyway
+        return False
     if dtype == torch.float32:
         order = least.refined_float32
     elif device.sm in FAST_FLOAT64 or device.arch in CDNA:

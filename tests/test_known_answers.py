@@ -67,9 +67,10 @@ def on_the_stand_in(fault=None):
         stack.enter_context(mock.patch.object(gluon_on_cpu.GluonJITFunction, "run", gluon_on_cpu.run))
         stack.enter_context(mock.patch.object(known_answers, "_checked", Once()))
         if fault is not None:
-            wrong = fault(gluon_on_cpu.mma_v2)
+            right, wrong = gluon_on_cpu.mma_v2, fault(gluon_on_cpu.mma_v2)
             stack.enter_context(mock.patch.object(gluon_on_cpu, "mma_v2", wrong))
-            stack.enter_context(mock.patch.dict(gluon_on_cpu.OPERATIONS, mma_v2=wrong))
+            for table in (gluon_on_cpu.OPERATIONS, gluon_on_cpu.PTX_HELPERS):
+                stack.enter_context(mock.patch.dict(table, {name: wrong for name in table if table[name] is right}))
             stack.enter_context(mock.patch.dict(gluon_on_cpu._translated, clear=True))
         yield
 

@@ -244,6 +244,12 @@ def test_arithmetic_is_never_cheaper_than_asked(tier, arch, batch, n, asked, exp
     assert precision.arithmetic_for(tier, problem, device) == expected
 
 
+def test_without_tensor_cores_only_float64_is_refined():
+    shapes, t4 = ((32768, 32768), (32768, 1)), Capabilities("cuda", "sm_75")
+    assert not precision.refinement_pays(*shapes, torch.float32, t4)
+    assert precision.refinement_pays(*shapes, torch.float64, t4)
+
+
 def test_the_gpus_said_to_lack_tensor_cores_are_those_on_which_triton_uses_none():
     code = """
 import re, torch
