@@ -7,9 +7,11 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 
 import pytest
 
+import dispatch
 from dispatch import command_line
 from tests.support import ROOT
 
@@ -73,6 +75,8 @@ def test_the_readme_example_and_the_probe_run_from_an_install(source, repository
     assert record.startswith("cholesky 64x256x256 float32")
     assert files.count(str(packages)) == 3
     assert (packages / "dispatch/tables/sm_90.json").is_file()
+    assert (packages / "dispatch/py.typed").is_file()
+    assert [found.version for found in metadata.distributions(path=[str(packages)])] == [dispatch.__version__]
     report = run(sys.executable, "-m", "dispatch", cwd=tmp_path, PYTHONPATH=str(packages))
     assert "gluon-cholesky" in report
     assert "cannot be" not in report  # imported
