@@ -3,9 +3,11 @@
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from importlib import metadata
 
@@ -99,6 +101,12 @@ def test_another_triton_kernels_keeps_its_files(wheel, tmp_path):
     assert {name: (packages / name).read_text() for name in files} == files
     code = "import triton_kernels.cholesky.panel, triton_kernels.matmul; print(triton_kernels.OWNER)"
     assert run(sys.executable, "-c", code, cwd=tmp_path, PYTHONPATH=str(packages)) == "other\n"
+
+
+def test_the_readme_command_for_rocm_names_every_dependency_that_torch_does_not_bring():
+    command = re.search(r"`pip install --no-deps \. && pip install (.*?)`", (ROOT / "README.md").read_text())[1]
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert shlex.split(command) == [each for each in dependencies if not each.startswith(("torch>", "triton>"))]
 
 
 def test_the_wheel_holds_only_the_three_packages(wheel):
