@@ -4,8 +4,11 @@ import functools
 
 import torch
 
-increment_version = torch._C._increment_version
-shares_storage = vars(torch._C)["_is_alias_of"]  # comparing storages would first make a Python object of each
+from dispatch import internals
+from dispatch.internals import read_address
+from dispatch.problem import member_stride
+
+increment_version, shares_storage = internals.increment_version, internals.shares_storage
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
@@ -15,13 +18,20 @@ def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 def overlap(A: torch.Tensor, out: torch.Tensor, *, may_coincide: bool = True) -> bool:
     """Whether two tensors may share memory, other than as the same view of it if they `may_coincide`.
 
-    By their addresses, because DLPack and NumPy make other storages of the same memory.
+    By their addresses, because DLPack and NumPy make other storages of the same memory. That of `out` is taken first:
+    if it is a lazy clone, that gives it memory of its own, and moves A too if they are views of one tensor.
     """
-    distance = out.data_ptr() - A.data_ptr()
+    distance = out.data_ptr() - read_address(A)
     if distance == 0 and may_coincide and A.stride() == out.stride() and A.shape == out.shape:
         return False
     earlier = A if distance >= 0 else out
     return abs(distance) < extent(earlier.shape, earlier.stride()) * earlier.element_size()
+
+
+def takes_solution(matrix: torch.Tensor, B: torch.Tensor | None, out: torch.Tensor) -> bool:
+    """Whether kernels can write straight to `out`. They can replace B, and the inverse its factor, but no more."""
+    overlaps = overlap(matrix, out) if B is None else overlap(B, out) or overlap(matrix, out, may_coincide=False)
+    return not overlaps and member_stride(out.shape, out.stride()) is not None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from dispatch.internals import read_address
+
 ALIGNMENT = 16  # bytes: the widest memory access of any kernel
 
 # Strides, and the distance in bytes from an aligned address.
@@ -39,7 +41,7 @@ class Problem(NamedTuple):
 
 
 def placement_of(tensor: torch.Tensor) -> Placement:
-    return tensor.stride(), tensor.data_ptr() % ALIGNMENT
+    return tensor.stride(), read_address(tensor) % ALIGNMENT
 
 
 @functools.lru_cache(maxsize=1024)

@@ -37,9 +37,9 @@ def reserving(launch: Launch, shared_bytes: int) -> Launch:
     return kernel, programs, arguments | {RESERVED: shared_bytes}
 
 
-def memory_of(tensor: torch.Tensor) -> int:
-    """The same for all views of one tensor."""
-    return tensor.untyped_storage()._cdata
+def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """The same object for all views of one tensor."""
+    return tensor.untyped_storage()
 
 
 def tensors_in(program: Program) -> list[torch.Tensor]:
@@ -48,7 +48,7 @@ def tensors_in(program: Program) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
 
 
-def scratch_of(program: Program) -> dict[int, int]:
+def scratch_of(program: Program) -> dict[torch.UntypedStorage, int]:
     """The bytes of each memory that is no operand's."""
     operands = set(map(memory_of, program.operands))
     sizes = {memory_of(tensor): tensor.untyped_storage().nbytes() for tensor in tensors_in(program)}

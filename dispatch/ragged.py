@@ -2,6 +2,7 @@
 
 import torch
 
+from dispatch.internals import read_address
 from dispatch.problem import ALIGNMENT
 
 BAD_SIZE = -1  # the `info` of a member whose size is outside 0 to n
@@ -19,6 +20,6 @@ def within(sizes: torch.Tensor, n: int) -> torch.Tensor:
 
 def as_kernels_take(sizes: torch.Tensor) -> torch.Tensor:
     """Contiguous, aligned int64, so that there is one compiled form. Anything else is copied."""
-    if sizes.dtype is torch.int64 and sizes.is_contiguous() and sizes.data_ptr() % ALIGNMENT == 0:
+    if sizes.dtype is torch.int64 and sizes.is_contiguous() and read_address(sizes) % ALIGNMENT == 0:
         return sizes
     return sizes.to(torch.int64, memory_format=torch.contiguous_format, copy=True)

@@ -1,15 +1,15 @@
 """Replay launches that were planned on meta tensors, with a call's real tensors in their place."""
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from operator import call, itemgetter
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
 from dispatch.capabilities import Capabilities
+from dispatch.internals import gpu_allocator, gpu_getters, is_copy_on_write, read_address
 from dispatch.program import (
     Program,
     Results,
@@ -24,11 +24,8 @@ from dispatch.program import (
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """Makes contiguous tensors on the current GPU, if possible by the shortcut that torch's compiled code takes."""
-    shape, strides = tuple(shape), torch.empty(shape, device="meta").stride()
-    if shortcut := getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None):
-        return functools.partial(shortcut, shape, strides, dtype)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device="cuda")
+    """Makes contiguous tensors on the current GPU."""
+    return gpu_allocator(tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
 
 
 def rebased(descriptor: Any, base: object) -> Any:
@@ -78,8 +75,9 @@ def native_runner(program: Program, device: torch.device, capabilities: Capabili
     descriptors = [
         (slot, slots[locate(value.base)]) for slot, value in enumerate(others, len(slots)) if is_descriptor(value)
     ]
-    current_device, current_stream, index = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, device.index
-    address = torch.Tensor.data_ptr
+    (current_device, current_stream), index = gpu_getters(), device.index
+    inputs = [slot for slot in range(count) if slot not in range(count)[results]]
+    getters = [read_address if slot in inputs else torch.Tensor.data_ptr for slot in range(len(bases))]
 
     def run(*given: Any) -> Results:
         if current_device() != index:
@@ -89,9 +87,11 @@ def native_runner(program: Program, device: torch.device, capabilities: Capabili
         for slot, new in allocators:
             if tensors[slot] is None:
                 tensors[slot] = new()
+            else:  # a lazy clone moves to memory of its own now, before the address of an input in it is read
+                tensors[slot].data_ptr()
         if scratch_bytes:
             tensors.append(new_scratch())  # freed on return; torch's allocator reuses it only later in this stream
-        values: list[Any] = [*map(address, tensors), current_stream(index)]
+        values: list[Any] = [*map(call, getters, tensors), current_stream(index)]
         if views:
             values += [values[base] + distance for base, distance in views]
         values += others
@@ -104,6 +104,11 @@ def native_runner(program: Program, device: torch.device, capabilities: Capabili
     return run
 
 
+def storage_to_interpret(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """An interpreter writes every argument back, which would part a lazy clone from its source. So it gets a copy."""
+    return tensor.untyped_storage().clone() if is_copy_on_write(tensor) else tensor.untyped_storage()
+
+
 def interpreted_runner(program: Program, device: torch.device, capabilities: Capabilities) -> Runner:
     """Ordinary launches, which is what an interpreter takes over."""
     launches, operands, results = program
@@ -111,8 +116,10 @@ def interpreted_runner(program: Program, device: torch.device, capabilities: Cap
     def run(*given: Any) -> Results:
         pairs = zip(operands, given, strict=False)
         tensors = [torch.empty_like(meta, device=device) if real is None else real for meta, real in pairs]
+        for result in tensors[results]:
+            result.data_ptr()  # a lazy clone moves to memory of its own
         memories = {
-            memory_of(meta): (real.untyped_storage(), start_of(real) - start_of(meta))
+            memory_of(meta): (storage_to_interpret(real), start_of(real) - start_of(meta))
             for meta, real in zip(operands, tensors, strict=True)
         }
         for memory, size in scratch_of(program).items():  # bits that are NaN in every floating-point type

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dispatch.internals import read_address
 from dispatch.problem import ALIGNMENT, Placement, stand_in
 
 
@@ -25,7 +26,7 @@ class View(NamedTuple):
 
 def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """A `View`'s fields, since a warm call needs no object."""
-    return tensor.shape, tensor.dtype, tensor.device, tensor.stride(), tensor.data_ptr() % ALIGNMENT
+    return tensor.shape, tensor.dtype, tensor.device, tensor.stride(), read_address(tensor) % ALIGNMENT
 
 
 class System(NamedTuple):

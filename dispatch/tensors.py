@@ -3,11 +3,18 @@
 import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from dispatch.internals import (
+    COUNTS_DUAL_LEVELS,
+    dispatch_modes,
+    has_storage,
+    in_dispatch_mode,
+    is_tracing,
+    is_zero_tensor,
+    transforms_active,
+)
 
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
-is_tracing, dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
-transforms_active, has_storage = torch._C._are_functorch_transforms_active, torch._C._has_storage
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -15,9 +22,9 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return (
         not is_dynamo_compiling()
         and type(tensor) in ORDINARY
-        and not (dispatch_modes() or is_in_torch_dispatch_mode() or transforms_active() or is_tracing())
+        and not (dispatch_modes() or in_dispatch_mode() or is_tracing() or transforms_active())
         and has_storage(tensor)
-        and not (tensor.is_neg() or tensor._is_zerotensor())
+        and not (tensor.is_neg() or is_zero_tensor(tensor))
     )
 
 
@@ -25,7 +32,7 @@ def is_tracked(tensor: torch.Tensor) -> bool:
     """Whether backward mode, forward mode or a `torch.func` transform would notice a kernel's raw writes."""
     if transforms_active() or (tensor.requires_grad and torch.is_grad_enabled()):
         return True
-    return forward_ad._current_level >= 0 and has_tangent(tensor)
+    return (not COUNTS_DUAL_LEVELS or forward_ad._current_level >= 0) and has_tangent(tensor)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
