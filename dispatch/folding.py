@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 
 from dispatch.problem import member_stride
-from dispatch.system import System
+from dispatch.system import System, View
 
 LARGEST_UNFOLDED = 32  # up to this order a shared matrix stays in L1, and rearranging B would cost more than it saves
+MOST_COPIED = 1 << 14  # entries. torch copies a shared matrix for each member, which up to here is the quicker way
 
 
 class Folding(NamedTuple):
@@ -51,7 +52,19 @@ def broadcast_dims(matrices: Sequence[int], shape: Sequence[int]) -> tuple[int, 
     return tuple(dim for dim in range(len(shape) - 2) if sizes[dim] == 1 and shape[dim] != 1)
 
 
-def folding_for(system: System, shape: torch.Size) -> Folding | None:
+def distinct_shape(matrices: torch.Tensor | View) -> torch.Size:
+    """Their shape, with 1 for each batch dimension along which `expand` has repeated them."""
+    strides = matrices.strides if isinstance(matrices, View) else matrices.stride()
+    batch = [min(size, 1) if stride == 0 else size for size, stride in zip(matrices.shape[:-2], strides, strict=False)]
+    return torch.Size((*batch, *matrices.shape[-2:]))
+
+
+def without_repeats(matrices: torch.Tensor) -> torch.Tensor:
+    """A view that undoes `expand`. It must not be differentiated, as each repeat has a derivative of its own."""
+    return matrices.as_strided(distinct_shape(matrices), matrices.stride()) if 0 in matrices.stride() else matrices
+
+
+def folding_for(system: System, shape: torch.Size, tier: str) -> Folding | None:
     if system.B is None or system.op not in ("solve_triangular", "cholesky_solve", "solve", "solve_ex"):
         return None
     whole = system.matrix.stand_in().expand(*shape[:-2], -1, -1)
@@ -59,5 +72,8 @@ def folding_for(system: System, shape: torch.Size) -> Folding | None:
         shared, needed = broadcast_dims(system.matrix.shape, shape), system.matrix.shape[:-2].numel() > 1
     else:
         shared = tuple(dim for dim, size in enumerate(shape[:-2]) if size > 1 and whole.stride(dim) == 0)
-        needed = system.n > LARGEST_UNFOLDED or member_stride(whole.shape, whole.stride()) is None
+        if tier == "torch":
+            needed = whole.numel() > MOST_COPIED
+        else:
+            needed = system.n > LARGEST_UNFOLDED or member_stride(whole.shape, whole.stride()) is None
     return Folding(shape, shared, system.left) if shared and needed else None

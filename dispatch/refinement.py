@@ -8,7 +8,6 @@ Progress is the largest |R| / (|A| |X| + |B|) of the whole call, in eps. The hos
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ import torch
 
 from dispatch import capabilities, precision, records
 from dispatch.execution import plan_into, plan_new
+from dispatch.folding import without_repeats
 from dispatch.problem import member_stride
 from dispatch.program import Results
 from dispatch.records import Record, combined
@@ -35,23 +35,17 @@ class Attempt(NamedTuple):
     ran: list[Record]
 
 
-def is_worth_refining(A: torch.Tensor, solution: Sequence[int]) -> bool:
-    """Reads no values or strides, so that a tracer can ask too."""
-    return precision.refinement_pays(A.shape, solution, A.dtype, capabilities.of_device(A.device))
-
-
-def solve_refined(A: torch.Tensor, B: torch.Tensor, op: str, tier: str | None) -> Results:
+def solve_refined(A: torch.Tensor, B: torch.Tensor, op: str, tier: str | None, needs_factor: bool = False) -> Results:
     """X and `info`, which are those of full precision if refinement would be slower or stalls.
 
-    The factor follows if it was stored, unless the system `is_worth_refining`.
+    Then the factor follows if it was stored. A cheaper one is too rough for a caller who `needs_factor`.
     """
     system = System(op, View(*view_of(A)), View(*view_of(B)), None, (), tier)
     record, run = plan_for(*system)
-    shape = shape_of(system)
-    worth, whole = is_worth_refining(A, shape), A.expand(*shape[:-2], -1, -1)
-    # With no single batch stride, every step would copy A.
-    tried = worth and record.tier != "torch" and member_stride(whole.shape, whole.stride()) is not None
-    X, steps, ran = refine(A, B.expand(shape), tier) if tried else Attempt(None, 0, [])
+    shape, distinct = shape_of(system), without_repeats(A)
+    pays = precision.refinement_pays(distinct.shape, shape, A.dtype, capabilities.of_device(A.device))
+    tried = pays and not needs_factor and record.tier != "torch" and has_one_batch_stride(distinct, shape)
+    X, steps, ran = refine(distinct, B.expand(shape), tier) if tried else Attempt(None, 0, [])
     details: dict[str, object] = dict(arithmetic="fast" if tried else "full", steps=steps)
     if X is None:
         results = run(A, B)
@@ -60,7 +54,13 @@ def solve_refined(A: torch.Tensor, B: torch.Tensor, op: str, tier: str | None) -
     else:
         results = X, A.new_zeros(A.shape[:-2], dtype=torch.int32)
     records.write(combined(replace(record, precision="fast", kernels=(), config=ran[0].config), ran, **details))
-    return results[:2] if worth else results
+    return results
+
+
+def has_one_batch_stride(A: torch.Tensor, solution: torch.Size) -> bool:
+    """Without one, every step would copy A."""
+    whole = A.expand(*solution[:-2], -1, -1)
+    return member_stride(whole.shape, whole.stride()) is not None
 
 
 def factor_cheaply(A: torch.Tensor, tier: str | None) -> tuple[Record, Results]:

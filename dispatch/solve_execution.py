@@ -9,7 +9,6 @@ from dispatch.outputs import deliver, increment_version, overlap
 from dispatch.problem import member_stride, placement_of
 from dispatch.program import Results
 from dispatch.solve_plans import plan_for
-from dispatch.solvers import LARGEST_FUSED
 from dispatch.system import view_of
 
 SolveOptions = tuple[Any, ...]  # see `System`
@@ -39,11 +38,11 @@ def run_into(
 
 
 def run_definite(A: torch.Tensor, B: torch.Tensor | None, op: str, tier: str | None) -> Results:
-    """X or the log-determinant, `info`, and for the backward pass the factor, which has no rows up to n = 64."""
+    """X or the log-determinant, `info`, and the factor if it was stored."""
     record, run = plan_for(op, view_of(A), None if B is None else view_of(B), None, (), tier)
-    result, info, *L = run(A) if B is None else run(A, B)
+    results = run(A) if B is None else run(A, B)
     records.write(record)
-    return result, info, L[0] if A.shape[-1] > LARGEST_FUSED else A.new_empty((*info.shape, 0, 0))
+    return results
 
 
 def run_derivative(

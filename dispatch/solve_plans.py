@@ -1,10 +1,11 @@
 """Make a `System` ready to run. A runner takes the matrix, B if there is one, and the result's place.
 
 It returns the result. `solve`, `solve_ex` and `logdet` take no place, and also return `info` and, if it was
-stored, the factor.
+stored, the factor. That has one member for all those that `expand` made of one matrix.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from dispatch import capabilities, configs, plans, torch_tier, tuning
 from dispatch.capabilities import Capabilities
 from dispatch.checks import check_system
 from dispatch.configs import SolveConfig, TritonConfig
-from dispatch.folding import Folding, folding_for
+from dispatch.folding import Folding, distinct_shape, folding_for, without_repeats
 from dispatch.problem import Problem, as_batch, member_stride, plain_problem, stand_in
 from dispatch.program import Program, Results
 from dispatch.records import FrozenMapping, Kernel, Record
@@ -29,6 +30,7 @@ TORCH_FUNCTIONS: dict[str, tuple[str, Any]] = {
     "cholesky_inverse": ("cholesky_inverse", torch_tier.cholesky_inverse),
     "product": ("matmul", torch_tier.product),
 }
+LEAST_WORTH_SHARING = 1 << 28  # batch x n³. Less work than this takes no longer than the launches that copy results
 
 
 @functools.lru_cache(maxsize=1024)
@@ -48,6 +50,8 @@ def make_plan(tier: str, system: System, device: Capabilities) -> Plan:
     details = FrozenMapping() if B is None else FrozenMapping(columns=system.columns)
     where = tuple(matrix.shape), matrix.dtype, matrix.device
     record = Record(system.op, tier, (), *where, "full", FrozenMapping(), (), details)
+    if repeats_work(system, tier):
+        return once_for_repeats(record, system, device)
     launches_nothing = tier == "torch" or shape_of(system).numel() == 0
     if not system.factors:
         return on_torch(record, system) if launches_nothing else on_kernels(record, system, device)
@@ -57,18 +61,54 @@ def make_plan(tier: str, system: System, device: Capabilities) -> Plan:
     return Plan(record, lambda *inputs: run(*inputs, None, None))
 
 
+def repeats_work(system: System, tier: str) -> bool:
+    """Whether an expanded matrix would be factored or inverted for each of its repeats, at a cost worth avoiding."""
+    A = system.matrix
+    if not (system.factors or system.op == "cholesky_inverse") or distinct_shape(A) == A.shape:
+        return False
+    if tier == "torch" or system.n > LARGEST_FUSED or member_stride(A.shape, A.strides) is None:
+        return True
+    # A fused solve is the same launch for an expanded matrix as for a broadcast one.
+    return system.B is None and A.shape.numel() * system.n > LEAST_WORTH_SHARING
+
+
+def once_for_repeats(record: Record, system: System, device: Capabilities) -> Plan:
+    """Plans for the distinct matrices, and copies what they give to each repeat."""
+    shape, batch = shape_of(system), system.matrix.shape[:-2]
+    matrix = system.matrix._replace(shape=distinct_shape(system.matrix))
+    B = None if system.B is None else system.B.like(system.B.stand_in().expand(shape))
+    planned, inner = make_plan(record.tier, system._replace(matrix=matrix, B=B, out=None), device)
+
+    def invert(L: torch.Tensor, out: torch.Tensor | None) -> Results:
+        (Z,) = inner(without_repeats(L), None)
+        return ((L.new_empty(shape) if out is None else out).copy_(Z),)
+
+    def factor(A: torch.Tensor, *B: torch.Tensor) -> Results:
+        result, info, *L = inner(without_repeats(A), *(each.expand(shape) for each in B))
+        return result if B else result.expand(batch).contiguous(), info.expand(batch).contiguous(), *L
+
+    return Plan(replace(planned, shape=record.shape), factor if system.factors else invert)
+
+
 def on_torch(record: Record, system: System) -> Plan:
     """Also for any tier, when the result has no elements."""
     if system.op not in TORCH_FUNCTIONS:  # a derivative, which is then left to its formula
         return Plan(record, lambda *_: ())
     (name, function), shape = TORCH_FUNCTIONS[system.op], shape_of(system)
+    if shape.numel() == 0:
+        return Plan(record, lambda first, *rest: (first.new_empty(shape) if rest[-1] is None else rest[-1],))
+    if folding := folding_for(system, shape, "torch"):
+        return folded(system, folding, functools.partial(on_torch, record))
+    options, strides = system.options, stand_in(shape, system.dtype).stride()
 
     def run(*tensors: Any) -> Results:
-        *inputs, out = tensors
-        result = function(*inputs, *system.options) if shape.numel() else inputs[0].new_empty(shape)
-        return ((inputs[0].new_empty(shape) if out is None else out).copy_(result),)
+        result, out = function(*tensors[:-1], *options), tensors[-1]
+        if out is not None:
+            return (out.copy_(result),)
+        # `contiguous` leaves the stride of a dimension of size 1 as it finds it.
+        return (result if result.stride() == strides else result.contiguous().as_strided_(shape, strides),)
 
-    return Plan(replace(record, kernels=(Kernel(name, "torch"),) if shape.numel() else ()), run)
+    return Plan(replace(record, kernels=(Kernel(name, "torch"),)), run)
 
 
 def factor_first(record: Record, system: System, device: Capabilities) -> Plan:
@@ -98,8 +138,8 @@ def factor_first(record: Record, system: System, device: Capabilities) -> Plan:
 def on_kernels(record: Record, system: System, device: Capabilities) -> Plan:
     """Kernels take one batch stride for each tensor. Inputs that have none are rearranged first."""
     shape = shape_of(system)
-    if folding := folding_for(system, shape):
-        return folded(record, system, device, folding)
+    if folding := folding_for(system, shape, record.tier):
+        return folded(system, folding, lambda joined: on_kernels(record, joined, device))
     batch, views = batch_of(system), [view for view in (system.matrix, system.B) if view is not None]
     whole = [view.stand_in().expand(*batch, -1, -1) for view in views]
     copied = [member_stride(meta.shape, meta.stride()) is None for meta in whole]
@@ -118,11 +158,11 @@ def on_kernels(record: Record, system: System, device: Capabilities) -> Plan:
     return Plan(record, run)
 
 
-def folded(record: Record, system: System, device: Capabilities, folding: Folding) -> Plan:
+def folded(system: System, folding: Folding, make: Callable[[System], Plan]) -> Plan:
     assert system.B is not None
     matrix = system.matrix.like(folding.distinct(system.matrix.stand_in()))
     B = system.B.like(folding.fold(system.B.stand_in()))
-    record, inner = on_kernels(record, system._replace(matrix=matrix, B=B, out=None), device)
+    record, inner = make(system._replace(matrix=matrix, B=B, out=None))
 
     def run(matrix: torch.Tensor, B: torch.Tensor, out: torch.Tensor | None, *no_info: None) -> Results:
         X, *info = inner(folding.distinct(matrix), folding.fold(B), None, *no_info)

@@ -94,7 +94,7 @@ def solve_ex(A: Tensor, B: Tensor, *, check_errors: bool = False, tier: str | No
 
 def logdet(A: Tensor, *, tier: str | None = None) -> Tensor:
     """log det A, for a positive-definite A, of which only the lower triangle is used. Raises as `solve` does."""
-    result, info, _ = _call("logdet", definite.logdet, (A,), (pinned_tier(tier),))
+    result, info, *_ = _call("logdet", definite.logdet, (A,), (pinned_tier(tier),))
     raise_failures("logdet", info)
     return result
 
@@ -104,7 +104,7 @@ def _solve(op: str, A: Tensor, B: Tensor, precision: str, tier: str | None, chec
     check_precision(op, precision, A.dtype)
     vectors = B.dim() == 1 or (B.dim() == A.dim() - 1 and B.shape == A.shape[:-1])
     operation = definite.solve if precision == "full" else definite.refined_solve
-    X, info, _ = _call(op, operation, (A, B.unsqueeze(-1) if vectors else B), (op, pinned_tier(tier)))
+    X, info, *_ = _call(op, operation, (A, B.unsqueeze(-1) if vectors else B), (op, pinned_tier(tier)))
     if check_errors:
         raise_failures(op, info)
     return SolveResult(X.squeeze(-1) if vectors else X, info)

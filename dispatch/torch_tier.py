@@ -1,5 +1,6 @@
 """The "torch" tier: `torch.linalg`, held to this library's rules for pivots and for the result's layout."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,10 @@ import torch
 
 from dispatch.program import Results, Sizes
 from dispatch.ragged import BAD_SIZE, is_bad, within
+
+# The root of a pivot that is finite, positive and normal lies between these.
+ROOT_RANGES = {real: (torch.finfo(real).tiny ** 0.5, torch.finfo(real).max) for real in (torch.float32, torch.float64)}
+FEW_ENTRIES = 1 << 12  # up to here a call on a GPU takes as long as its launches
 
 
 class Bypass(threading.local):
@@ -39,19 +44,40 @@ def torch_factor(A: torch.Tensor, sizes: Sizes, upper: bool) -> Results:
     n = A.shape[-1]
     padded = A.where(within(sizes, n), torch.eye(n, dtype=A.dtype, device=A.device)).contiguous()
     factor, info = factor_whole(padded, upper)
-    return padded.copy_(factor), info.masked_fill(is_bad(sizes, n), BAD_SIZE)
+    return factor if factor.is_contiguous() else padded.copy_(factor), info.masked_fill_(is_bad(sizes, n), BAD_SIZE)
 
 
 def factor_whole(A: torch.Tensor, upper: bool) -> Results:
-    factor, stopped_at = torchs_own(torch.linalg.cholesky_ex, A, upper=upper)
-    if A.numel() == 0:
-        return factor, torch.zeros_like(stopped_at)
+    """torch's factors are column-major. So the other factor of Aᵀ, transposed, is the one wanted, in row-major order.
 
-    # LAPACK lets infinite and subnormal pivots pass, and some builds let NaN pass too.
-    roots = factor.diagonal(dim1=-2, dim2=-1).real
-    orders = torch.ones_like(roots, dtype=torch.int32).cumsum(-1)
-    fails = ~(roots.isfinite() & (roots >= torch.finfo(roots.dtype).tiny ** 0.5)) | (orders == stopped_at[..., None])
-    return factor, torch.where(fails.any(-1), fails.int().argmax(-1) + 1, 0).int()
+    That holds for complex A too: Aᵀ = Uᴴ U gives A = Uᵀ (Uᵀ)ᴴ.
+    """
+    if upper or factors_upper_as_fast(A):
+        factor, stopped_at = torchs_own(torch.linalg.cholesky_ex, A.mT, upper=not upper)
+        factor.transpose_(-2, -1)  # in place, as autograd would not let the caller write to a view
+    else:
+        factor, stopped_at = torchs_own(torch.linalg.cholesky_ex, A)
+    return factor, first_bad_pivot(factor, stopped_at)
+
+
+def factors_upper_as_fast(A: torch.Tensor) -> bool:
+    """A large call on a GPU keeps torch's default triangle and pays for a copy, which is cheap there."""
+    return not A.is_cuda or A.numel() <= FEW_ENTRIES
+
+
+def first_bad_pivot(factor: torch.Tensor, stopped_at: torch.Tensor) -> torch.Tensor:
+    """Turns torch's `info` into ours, in place. LAPACK lets infinite and subnormal pivots pass, and some builds NaN.
+
+    Written in few operations, because each takes about as long as a small factorization.
+    """
+    roots = factor.diagonal(0, -2, -1)
+    roots = roots.real if roots.is_complex() else roots
+    # Column k says whether pivot k failed, counting from 1. Column 0 takes the mark of a member that never stopped.
+    marks = stopped_at.new_empty((*stopped_at.shape, roots.shape[-1] + 1), dtype=torch.bool)
+    fails = torch.ne(roots.clamp(*ROOT_RANGES[roots.dtype]), roots, out=marks[..., 1:])
+    marks.scatter_(-1, stopped_at.unsqueeze(-1), True)
+    failed, first = fails.max(-1)  # `first` is 0 if none failed
+    return torch.add(first, failed, out=stopped_at)
 
 
 def adjoint(matrices: torch.Tensor) -> torch.Tensor:
@@ -62,26 +88,42 @@ def adjoint(matrices: torch.Tensor) -> torch.Tensor:
 def solve_triangular(
     T: torch.Tensor, B: torch.Tensor, upper: bool, left: bool = True, unit: bool = False
 ) -> torch.Tensor:
-    return torchs_own(torch.linalg.solve_triangular, T, B, upper=upper, left=left, unitriangular=unit)
+    """On a CPU, LAPACK is as fast on a row-major result, and transposing one would take longer than the solve."""
+    out = B.new_empty(B.shape) if B.is_cpu and T.shape[:-2] in ((), B.shape[:-2]) else None
+    return torchs_own(torch.linalg.solve_triangular, T, B, upper=upper, left=left, unitriangular=unit, out=out)
 
 
 def cholesky_solve(factor: torch.Tensor, B: torch.Tensor, upper: bool) -> torch.Tensor:
-    """`torch.cholesky_solve` would synchronise."""
-    L, U = (adjoint(factor), factor) if upper else (factor, adjoint(factor))
-    return solve_triangular(U, solve_triangular(L, B, upper=False), upper=True)
+    """`torch.cholesky_solve` would synchronise. A solve with the adjoint conjugates its columns, not the factor."""
+    solve = functools.partial(torchs_own, torch.linalg.solve_triangular)
+    if upper:
+        X = solve_triangular(factor.mT, B.conj_physical(), upper=False).conj_physical_()
+        return solve(factor, X, upper=True, out=X)
+    X = solve_triangular(factor, B, upper=False).conj_physical_()
+    return solve(factor.mT, X, upper=True, out=X).conj_physical_()
 
 
 def cholesky_inverse(L: torch.Tensor, upper: bool) -> torch.Tensor:
-    """On the CPU a zero on one member's diagonal would raise for the whole batch. NaN spoils just that member."""
-    singular = (L.diagonal(dim1=-2, dim2=-1) == 0).any(-1)[..., None, None]
-    return torchs_own(torch.cholesky_inverse, L.masked_fill(singular, torch.nan), upper)
+    """`torch.cholesky_inverse` synchronises, so it serves only the CPU, where it needs a third of the arithmetic."""
+    if not L.is_cpu:
+        return cholesky_solve(L, torch.eye(L.shape[-1], dtype=L.dtype, device=L.device).expand(L.shape), upper)
+    diagonal = L.diagonal(0, -2, -1)
+    if not diagonal.all():  # a zero would raise for the whole batch, and NaN spoils just its member
+        L = L.masked_fill((diagonal == 0).any(-1)[..., None, None], torch.nan)
+    return torchs_own(torch.cholesky_inverse, L.mT, not upper).transpose_(-2, -1)
 
 
 def product(A: torch.Tensor, B: torch.Tensor, scale: float, part: str, upper: bool) -> torch.Tensor:
     """Autocast and TF32 would lower the precision. The TF32 switch is global, so widen instead."""
-    backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(A.device.type)
-    lowered = backend is not None and backend.matmul.fp32_precision not in ("none", "ieee")
-    dtype = torch.promote_types(A.dtype, torch.float64) if lowered else A.dtype
-    with torch._C._DisableAutocast():
-        whole = (A.to(dtype) @ B.to(dtype)).to(A.dtype) * scale
-    return whole if part == "whole" else whole.tril() if part == "lower" else whole.tril() + adjoint(whole.tril(-1))
+    kind = A.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        with torch.autocast(kind, enabled=False):
+            return product(A, B, scale, part, upper)
+    backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(kind)
+    if backend is not None and backend.matmul.fp32_precision not in ("none", "ieee"):
+        wide = torch.promote_types(A.dtype, torch.float64)
+        C = (A.to(wide) @ B.to(wide)).to(A.dtype)
+    else:
+        C = A @ B
+    C = C if scale == 1 else C.mul_(scale)
+    return C if part == "whole" else C.tril_() if part == "lower" else C.tril_().add_(adjoint(C.tril(-1)))

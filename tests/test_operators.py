@@ -1,5 +1,7 @@
 """Calls that torch's dispatcher has to see: `torch.compile`, export, tracers and subclasses."""
 
+import warnings
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -8,9 +10,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import dispatch
-from tests.support import DEVICE, GPU, normal, running, spd
+from tests.support import DEVICE, GPU, normal, python, running, spd
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 OPERATORS = torch.ops.gluon_cholesky
 BACKENDS = pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 
@@ -161,6 +163,13 @@ class Everything(torch.nn.Module):
         return everything(A, B)
 
 
+def traced_by_jit(*inputs):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        return torch.jit.trace(everything, inputs)
+
+
 @pytest.mark.parametrize(
     "trace",
     [
@@ -168,7 +177,7 @@ class Everything(torch.nn.Module):
         lambda *inputs: make_fx(everything, tracing_mode="symbolic")(*inputs),
         lambda *inputs: make_fx(everything, pre_dispatch=True)(*inputs),
         lambda *inputs: torch.export.export(Everything(), inputs).module(),
-        lambda *inputs: torch.jit.trace(everything, inputs),
+        traced_by_jit,
     ],
 )
 def test_a_tracer_never_misses_a_launch(trace):
@@ -198,3 +207,27 @@ def test_plain_calls_pass_the_dispatcher_by():
     names = {event.name for event in profile.events()}
     assert "FactorBackward" in names
     assert not any(name.startswith("gluon_cholesky::") for name in names)
+
+
+WITHOUT_PRIVATE_NAMES = """
+import pytest, torch
+from torch.autograd import forward_ad
+
+with pytest.MonkeyPatch.context() as patch:  # only for the import, as torch itself still needs them
+    patch.delattr(torch._C, "_AutoDispatchBelowAutograd")
+    patch.delattr(forward_ad, "_set_fwd_grad_enabled")
+    patch.delattr(torch.library.Library, "_register_effectful_op")
+    import dispatch
+from tests import test_derivatives, test_operators
+
+torch._functorch.config.enable_autograd_cache = False
+solve = test_derivatives.FUNCTIONS["solve"]
+test_derivatives.test_second_derivatives_agree_in_any_order_of_modes(solve, torch.func.jacfwd)
+test_operators.test_complex_input_under_a_dispatch_mode()
+test_operators.test_an_indefinite_matrix_raises_even_if_the_result_is_unused("inductor", dispatch.logdet, "torch")
+"""
+
+
+def test_operators_work_without_torchs_private_names():
+    done = python("-c", WITHOUT_PRIVATE_NAMES)
+    assert done.returncode == 0, done.stderr[-4000:]

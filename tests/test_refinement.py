@@ -1,6 +1,7 @@
 """`solve(precision="fast")` is as accurate as the full solve, by refinement or by falling back."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import dispatch
 from dispatch import precision, refinement
 from dispatch.capabilities import Capabilities
+from dispatch.operators import kept_factor
 from tests.support import DEVICE, assert_solution, large, needs_gpu, normal, reduced_at_any_size, running, spd
 from tools.matrices import FAMILIES, residual
 
@@ -18,7 +20,9 @@ both_tiers = pytest.mark.parametrize("tier, n", [("gluon", 141), ("triton", 44)]
 
 @contextmanager
 def refining(tier):
-    with reduced_at_any_size(), running(tier) as records:
+    """As for a large system, whose operator keeps no factor either."""
+    keeping_none = mock.patch.object(kept_factor, "is_kept_by_refined_solve", lambda A, solution: False)
+    with reduced_at_any_size(), keeping_none, running(tier) as records:
         yield records
     assert (records[0].op, records[0].precision, records[0].details["arithmetic"]) == ("solve", "fast", "fast")
 

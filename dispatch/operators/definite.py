@@ -1,25 +1,29 @@
 """`solve` and `logdet`, whose matrix is not factored yet. Its gradient is Hermitian, as for the factorization.
 
-Besides `info`, each returns the factor if it was stored, which spares the backward pass a second factorization.
+Besides `info`, each operator returns the factor of a large A, which spares the backward pass a second factorization.
 """
+
+from typing import Any
 
 import torch
 
 from dispatch.checks import check_system
+from dispatch.folding import without_repeats
+from dispatch.operators import kept_factor
 from dispatch.operators.factor import factor
+from dispatch.operators.kept_factor import is_kept, with_kept_factor
 from dispatch.operators.product import Shape, summed_product, times
 from dispatch.operators.registry import Operation, Shapes, Tensor, register
 from dispatch.operators.triangular import cholesky_inverse, cholesky_solve
 from dispatch.program import Results
-from dispatch.refinement import is_worth_refining, solve_refined
+from dispatch.refinement import solve_refined
 from dispatch.solve_execution import run_definite
-from dispatch.solvers import LARGEST_FUSED
-from dispatch.tensors import is_tracked
+from dispatch.tensors import are_final, is_plain, is_tracked
 
 
-def by_products(A: Tensor) -> Shapes:
+def by_products(A: Tensor, kept: bool) -> Shapes:
     """`info` and the factor."""
-    return [(A.shape[:-2], torch.int32), (A.shape if A.shape[-1] > LARGEST_FUSED else (*A.shape[:-2], 0, 0), A.dtype)]
+    return [(A.shape[:-2], torch.int32), (kept_factor.shape_for(A, kept), A.dtype)]
 
 
 def serves(L: Tensor, A: Tensor) -> bool:
@@ -27,17 +31,28 @@ def serves(L: Tensor, A: Tensor) -> bool:
     return L.shape[-1] > 0 and not is_tracked(A)
 
 
-class Solve(Operation):
+class Definite(Operation):
+    @classmethod
+    def fake(cls, *arguments: Any) -> Any:
+        result, info, L = super().fake(*arguments)
+        return result, info, kept_factor.fake_factor(arguments[0]) if L.shape[-1] > 0 else L
+
+
+class Solve(Definite):
     schema = "solve(Tensor A, Tensor B, str op, str? tier) -> (Tensor, Tensor, Tensor)"
     operands = 2
 
     @staticmethod
     def compute(A: Tensor, B: Tensor, op: str, tier: str | None) -> Results:
-        return run_definite(A, B, op, tier)
+        return with_kept_factor(run_definite(A, B, op, tier), A, is_kept(A), tier)
+
+    @staticmethod
+    def compute_untracked(A: Tensor, B: Tensor, op: str, tier: str | None) -> Results:
+        return run_definite(A, B, op, tier)[:2]
 
     @staticmethod
     def shapes(A: Tensor, B: Tensor, op: str, *_: object) -> Shapes:
-        return [(check_system(op, A, B), A.dtype), *by_products(A)]
+        return [(check_system(op, A, B), A.dtype), *by_products(A, is_kept(A))]
 
     @staticmethod
     def keep(A: Tensor, B: Tensor, X: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
@@ -80,33 +95,45 @@ class RefinedSolve(Solve):
 
     @staticmethod
     def compute(A: Tensor, B: Tensor, op: str, tier: str | None) -> Results:
-        X, info, *L = solve_refined(A, B, op, tier)
-        return X, info, L[0] if L and A.shape[-1] > LARGEST_FUSED else A.new_empty((*info.shape, 0, 0))
+        kept = kept_factor.is_kept_by_refined_solve(A, check_system(op, A, B))
+        return with_kept_factor(solve_refined(A, B, op, tier, needs_factor=kept), A, kept, tier)
+
+    @staticmethod
+    def compute_untracked(A: Tensor, B: Tensor, op: str, tier: str | None) -> Results:
+        return solve_refined(A, B, op, tier)[:2]
 
     @staticmethod
     def shapes(A: Tensor, B: Tensor, op: str, *_: object) -> Shapes:
-        X, info, L = Solve.shapes(A, B, op)
-        return [X, info, ((*A.shape[:-2], 0, 0), A.dtype) if is_worth_refining(A, X[0]) else L]
+        shape = check_system(op, A, B)
+        return [(shape, A.dtype), *by_products(A, kept_factor.is_kept_by_refined_solve(A, shape))]
 
 
 refined_solve = register(RefinedSolve)
 
 
 def inverse(A: Tensor, L: Tensor, tier: str | None) -> Tensor:
-    return cholesky_inverse(L if serves(L, A) else factor(A, None, "cholesky_ex", False, "full", tier)[0], False, tier)
+    """Its batch broadcasts to A's. A traced graph may later get an A with other strides, so there it is A's own."""
+    if serves(L, A):
+        return cholesky_inverse(without_repeats(L) if is_plain(L) else L, False, tier)
+    A = without_repeats(A) if are_final(A) else A
+    return cholesky_inverse(factor(A, None, "cholesky_ex", False, "full", tier)[0], False, tier)
 
 
-class LogDeterminant(Operation):
+class LogDeterminant(Definite):
     schema = "logdet(Tensor A, str? tier) -> (Tensor, Tensor, Tensor)"
     operands = 1
 
     @staticmethod
     def compute(A: Tensor, tier: str | None) -> Results:
-        return run_definite(A, None, "logdet", tier)
+        return with_kept_factor(run_definite(A, None, "logdet", tier), A, is_kept(A), tier)
+
+    @staticmethod
+    def compute_untracked(A: Tensor, tier: str | None) -> Results:
+        return run_definite(A, None, "logdet", tier)[:2]
 
     @staticmethod
     def shapes(A: Tensor, tier: str | None) -> Shapes:
-        return [(check_system("logdet", A), A.dtype.to_real()), *by_products(A)]
+        return [(check_system("logdet", A), A.dtype.to_real()), *by_products(A, is_kept(A))]
 
     @staticmethod
     def keep(A: Tensor, result: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:

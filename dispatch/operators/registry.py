@@ -1,24 +1,45 @@
 """Make an `Operation` known to torch, and give each call the shortest way that is still right.
 
-    plain tensors, nothing tracked      `compute`
+    plain tensors, nothing tracked      `compute`, or `compute_untracked` if there is one
     plain tensors, with gradients       `apply`, as for any `autograd.Function`
     anything else                       torch.ops.gluon_cholesky, which tracers record and subclasses intercept
 
 Each step down adds more host time than a small call takes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
 from torch.autograd import forward_ad
 
+from dispatch.internals import lookup
 from dispatch.tensors import has_tangent, is_plain, is_tracked
 
 LIBRARY = torch.library.Library("gluon_cholesky", "DEF")
 
 Tensor = torch.Tensor
 Shapes = Sequence[tuple[Sequence[int], torch.dtype]]
+
+
+def without_autograd_keys() -> Any:
+    keys, only = torch.DispatchKey, torch.DispatchKeySet  # type: ignore[attr-defined]
+    return torch.ExcludeDispatchKeyGuard(  # type: ignore[attr-defined]
+        only(keys.AutogradFunctionality) | only(keys.AutogradOther) | only(keys.AutogradNestedTensor)
+    )
+
+
+@contextmanager
+def outside_inference_mode(forward: bool) -> Iterator[None]:
+    """Inference mode is the one public switch for forward mode. It switches backward mode too, so that is put back."""
+    backward = torch.is_grad_enabled()
+    with torch.inference_mode(not forward), torch.set_grad_enabled(backward):
+        yield
+
+
+below_autograd = lookup("torch._C._AutoDispatchBelowAutograd", without_autograd_keys)
+forward_mode = lookup("torch.autograd.forward_ad._set_fwd_grad_enabled", outside_inference_mode)
 
 
 class Operation(torch.autograd.Function):
@@ -34,10 +55,16 @@ class Operation(torch.autograd.Function):
     operator: ClassVar[Any]
     call: ClassVar[Callable[..., Any]]  # what `register` returned
     compute: ClassVar[Callable[..., Any]]  # on plain tensors
+    compute_untracked: ClassVar[Callable[..., Any]]  # the same, less the results that only derivatives need
     shapes: ClassVar[Callable[..., Shapes]]  # of the results; checks the operands
     keep: ClassVar[Callable[..., Sequence[Tensor | None]]]  # from the operands and the results
     pull_back: ClassVar[Callable[..., Sequence[Tensor | None]]]
     push_forward: ClassVar[Callable[..., Tensor]]
+
+    @classmethod
+    def fake(cls, *arguments: Any) -> Any:
+        results = tuple(arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in cls.shapes(*arguments))
+        return results if len(results) > 1 else results[0]
 
     @classmethod
     def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -60,7 +87,7 @@ class Operation(torch.autograd.Function):
 
     @classmethod
     def jvp(cls, ctx: Any, *tangents: Tensor | None) -> Any:
-        with forward_ad._set_fwd_grad_enabled(True):  # torch turns it off here, which an outer jvp would not notice
+        with forward_mode(True):  # torch turns it off here, which an outer jvp would not notice
             kept = [
                 None if each is None else forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors
             ]
@@ -92,6 +119,7 @@ def register(operation: type[Operation]) -> Callable[..., Any]:
     name = LIBRARY.define(operation.schema, tags=tags + [torch.Tag.cudagraph_unsafe] * operation.synchronises)
     operator = operation.operator = getattr(torch.ops.gluon_cholesky, name).default
     compute, count = operation.compute, operation.operands
+    compute_untracked = getattr(operation, "compute_untracked", compute)
 
     # What `Function.apply` adds is for `torch.func`, and takes as long as a launch.
     apply_at_once = super(torch.autograd.Function, operation).apply  # type: ignore[misc]
@@ -103,12 +131,12 @@ def register(operation: type[Operation]) -> Callable[..., Any]:
                 if not is_plain(tensor):
                     return operator(*arguments)
                 tracked = tracked or is_tracked(tensor)
-        return apply_at_once(*arguments) if tracked else compute(*arguments)
+        return apply_at_once(*arguments) if tracked else compute_untracked(*arguments)
 
     def forward(*arguments: Any) -> Any:
         if all(tensor is None or is_plain(tensor) for tensor in arguments[:count]):
             return compute(*arguments)
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return operator(*arguments)
 
     def with_autograd(*arguments: Any) -> Any:
@@ -119,15 +147,11 @@ def register(operation: type[Operation]) -> Callable[..., Any]:
         operation.shapes(*arguments)  # below `vmap` a batch of vectors would pass for a matrix
         return operation.apply(*arguments)
 
-    def fake(*arguments: Any) -> Any:
-        results = tuple(arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in operation.shapes(*arguments))
-        return results if len(results) > 1 else results[0]
-
     operation.forward = staticmethod(forward)  # type: ignore[method-assign]
     operation.call = staticmethod(call)
     LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
     LIBRARY.impl(name, with_autograd, "Autograd")
     # `torch.func` handles a Function only from outside its own layers, which begin at this key.
     LIBRARY.impl(name, under_transform, "FuncTorchDynamicLayerFrontMode")
-    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    torch.library.register_fake(operator, operation.fake, lib=LIBRARY)
     return call

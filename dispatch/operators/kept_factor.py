@@ -1,0 +1,64 @@
+"""The last result of `solve`, `refined_solve` and `logdet`: A's factor for the backward pass, or 0 x 0 matrices.
+
+A saved graph has that shape built in, and has chosen its backward pass by it. So the numbers here are a file format.
+They began as copies of tuning numbers, but must stay as they are when those change.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from dispatch import capabilities
+from dispatch.execution import plan_new
+from dispatch.folding import without_repeats
+
+Tensor = torch.Tensor
+
+LARGEST_NOT_KEPT = 64
+# `refined_solve` also keeps none from these orders on, if A has at least ROWS_A_COLUMN rows for each right-hand side.
+FLOAT32_ORDER, FAST_FLOAT64_ORDER, OTHER_ORDER = 16384, 8192, 2048
+ROWS_A_COLUMN = 2048
+FAST_FLOAT64_ARCHS = ("sm_80", "sm_90", "sm_100", "gfx90a", "gfx942", "gfx950")
+
+
+def is_kept(A: Tensor) -> bool:
+    return A.shape[-1] > LARGEST_NOT_KEPT
+
+
+def is_kept_by_refined_solve(A: Tensor, solution: Sequence[int]) -> bool:
+    """Reads no values or strides, so that a tracer can ask too."""
+    if A.dtype == torch.float32:
+        order = FLOAT32_ORDER
+    else:
+        order = FAST_FLOAT64_ORDER if capabilities.of_device(A.device).arch in FAST_FLOAT64_ARCHS else OTHER_ORDER
+    n = A.shape[-1]
+    if n < order or math.prod(solution) == 0:
+        return is_kept(A)
+    return n < math.prod(solution) // math.prod(A.shape[:-1]) * ROWS_A_COLUMN
+
+
+def shape_for(A: Tensor, kept: bool) -> Sequence[int]:
+    return A.shape if kept else (*A.shape[:-2], 0, 0)
+
+
+def with_kept_factor(results: Sequence[Tensor], A: Tensor, kept: bool, tier: str | None) -> tuple[Tensor, ...]:
+    """An operator's three results, from those of a plan, which may or may not have stored the factor."""
+    result, info, *stored = results
+    if not kept:
+        return result, info, A.new_empty(shape_for(A, kept))
+    if stored:
+        L = stored[0]
+    else:
+        distinct = without_repeats(A)
+        L, _ = plan_new(distinct, None, ("cholesky_ex", False, "full", tier)).run(distinct, None, None, None)
+    return result, info, L if L.shape == A.shape else L.expand(A.shape)
+
+
+def fake_factor(A: Tensor) -> Tensor:
+    """Has the strides of a kept factor, which is expanded wherever A is."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    pairs = zip(A.shape[:-2], A.stride(), strict=False)
+    batch = [1 if statically_known_true(stride == 0) else size for size, stride in pairs]
+    return A.new_empty((*batch, *A.shape[-2:])).expand(A.shape)

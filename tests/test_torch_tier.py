@@ -1,0 +1,134 @@
+"""The torch tier adds few operations to torch's own, and keeps this library's rules for pivots and layouts."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dispatch
+from dispatch import plans, solve_plans, torch_tier
+from dispatch.problem import placement_of
+from dispatch.system import view_of
+from tests.support import DEVICE, GPU, normal, running
+
+NAN, INF = float("nan"), float("inf")
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
+
+
+@pytest.fixture(params=["native"] if GPU else ["native", "as on a GPU"])
+def each_way(request):
+    """The tier takes other ways on a GPU, which CPU tensors that claim to be on one take too."""
+    if request.param == "native":
+        yield
+    else:
+        with as_on_a_gpu():
+            yield
+
+
+@contextmanager
+def as_on_a_gpu():
+    with mock.patch.multiple(torch.Tensor, is_cpu=False, is_cuda=True):
+        yield
+
+
+class Operations(TorchDispatchMode):
+    """The names of those that compute or copy, and so launch a kernel on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        name = function.overloadpacket.__name__
+        if not (function.is_view or torch.Tag.inplace_view in function.tags or "empty" in name):
+            self.names.append(name)
+        return function(*arguments, **(options or {}))
+
+
+def definite(batch, n, dtype):
+    X = normal(batch, n, n, dtype=dtype)
+    return X @ X.mH / n + torch.eye(n, device=DEVICE)
+
+
+def operations_of(op, matrix, B, *options):
+    _, run = solve_plans.plan_for(op, view_of(matrix), None if B is None else view_of(B), None, options, "torch")
+    with Operations() as operations:
+        run(matrix, None) if B is None else run(matrix, B, None)
+    return operations.names
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_a_small_factorization_adds_five_operations_and_no_copy(each_way, upper):
+    A = definite(10, 4, torch.float32)
+    _, run = plans.plan_for("cholesky_ex", A.shape, A.dtype, A.device, placement_of(A), None, upper, "full", "torch")
+    with Operations() as operations:
+        run(A, None, None, None)
+    assert len(operations.names) == 6
+    assert not {"clone", "copy_", "_local_scalar_dense"} & set(operations.names)
+
+
+def test_a_solve_on_the_cpu_copies_no_result():
+    L, B = torch.eye(4).repeat(3, 1, 1), torch.ones(3, 4, 2)
+    assert operations_of("solve_triangular", L, B, False, True, False) == ["linalg_solve_triangular"]
+    assert not {"clone", "copy_"} & {*operations_of("cholesky_solve", L, B, False)}
+    assert not {"clone", "copy_", "masked_fill"} & {*operations_of("cholesky_inverse", L, None, False)}
+
+
+def test_the_inverse_on_a_gpu_avoids_the_operations_that_synchronise():
+    with as_on_a_gpu():
+        names = operations_of("cholesky_inverse", torch.eye(4, device=DEVICE), None, False)
+    assert not {"cholesky_inverse", "cholesky_solve", "_local_scalar_dense"} & set(names)
+
+
+@DTYPES
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.parametrize("batch, n, columns", [(1, 1, 1), (2, 5, 1), (2, 50, 3)])
+def test_results_are_torchs_in_new_row_major_tensors(each_way, dtype, upper, batch, n, columns):
+    A, B = definite(batch, n, dtype), normal(batch, n, columns, dtype=dtype)
+    other = torch.full_like(A, NAN).tril(-1) if upper else torch.full_like(A, NAN).triu(1)
+    factor, given = torch.linalg.cholesky(A, upper=upper), B.clone()
+    with running("torch"):
+        pairs = [
+            (dispatch.cholesky(A + other, upper=upper), factor),
+            (dispatch.cholesky(A.mH, upper=upper), factor),
+            (dispatch.cholesky_solve(B, factor + other, upper), torch.linalg.solve(A, B)),
+            (dispatch.cholesky_solve(B.conj(), factor.mH, not upper), torch.linalg.solve(A, B.conj())),
+            (dispatch.cholesky_inverse(factor + other, upper), A.inverse()),
+            (dispatch.cholesky_inverse(factor.mH, not upper), A.inverse()),
+            (dispatch.solve_triangular(factor.mH, B, upper=not upper), factor.mH.inverse() @ B),
+            (dispatch.solve_triangular(factor, B.mH, upper=upper, left=False), B.mH @ factor.inverse()),
+        ]
+    assert torch.equal(B, given)
+    for ours, theirs in pairs:
+        torch.testing.assert_close(ours, theirs)
+        assert (ours.stride(), ours.is_conj(), ours._base) == (torch.empty(ours.shape).stride(), False, None)
+
+
+def test_a_zero_on_the_diagonal_spoils_one_inverse(each_way):
+    L = torch.eye(3, device=DEVICE).repeat(2, 1, 1)
+    L[0, 1, 1] = 0
+    Z = dispatch.cholesky_inverse(L, tier="torch")
+    assert not Z[0].isfinite().all()
+    assert torch.equal(Z[1], L[1])
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    "roots, stopped_at, expected",
+    [
+        ([1, 1, 1], 0, 0),
+        ([1, 1, 1], 1, 1),
+        ([1, 1, 1], 3, 3),
+        ([1, 1, -1], 2, 2),
+        ([1, INF, -1], 3, 2),
+        ([INF, NAN, 1], 0, 1),
+        ([1, 1, NAN], 0, 3),
+        ([1, 1e-160, NAN], 3, 2),
+    ],
+)
+def test_info_is_the_first_failure_whatever_lapack_leaves_on_the_diagonal(dtype, roots, stopped_at, expected):
+    factor = torch.tensor(roots, dtype=dtype, device=DEVICE).diag()
+    info = torch_tier.first_bad_pivot(factor, torch.tensor(stopped_at, dtype=torch.int32, device=DEVICE))
+    assert (info.item(), info.dtype) == (expected, torch.int32)
