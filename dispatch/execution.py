@@ -58,22 +58,22 @@ def factor_into(A: torch.Tensor, sizes: Sizes, out: torch.Tensor, out_info: Plac
         _, info = plan.run(A, out, out_info if direct else None, sizes)
         increment_version((out, info))  # autograd cannot see a kernel's writes
     else:
-        info = factor_in_pieces(A, sizes, out, options)
+        _, info = factor_in_pieces(A, out, None, sizes, options)
     records.write(record)
     if out_info is None or out_info is info:
         return info
     return deliver(info, out_info)
 
 
-def factor_in_pieces(A: torch.Tensor, sizes: Sizes, out: torch.Tensor, options: Options) -> torch.Tensor:
-    """For an `out` that kernels cannot write to. Returns `info`."""
-    info = A.new_empty(A.shape[:-2], dtype=torch.int32)
+def factor_in_pieces(A: torch.Tensor, out: torch.Tensor, out_info: Place, sizes: Sizes, options: Options) -> Results:
+    """Stands in for a plan's runner where kernels cannot write to `out`."""
+    info = A.new_empty(A.shape[:-2], dtype=torch.int32) if out_info is None else out_info
     for cut in pieces(A, out):
         own = None if sizes is None else as_kernels_take(sizes[cut])
         factor, info[cut] = plan_new(A[cut], own, options).run(A[cut], None, None, own)
         out[cut] = factor
         del factor  # before the next one is made
-    return info
+    return out, info
 
 
 def explain_call(A: torch.Tensor, sizes: Sizes, out: Place, options: Options) -> Record:

@@ -52,6 +52,9 @@ is_zero_tensor = lookup("torch.Tensor._is_zerotensor", lambda tensor: True)
 increment_version = lookup("torch._C._increment_version", torch.autograd.graph.increment_version)
 shares_storage = lookup("torch._C._is_alias_of", lambda one, other: one.untyped_storage() is other.untyped_storage())
 
+# Without this, a library's kernels are unregistered when the last reference to it goes.
+unregister = lookup("torch.library.Library._destroy", lambda library: None)
+
 # A lazy clone shares its memory with its source until one of them is written to, and `data_ptr` counts as a write: it
 # copies the whole storage. So use `read_address` for an input, and `data_ptr` for a tensor that will be written.
 is_copy_on_write = lookup("torch._C._is_cow_tensor", lambda tensor: False)

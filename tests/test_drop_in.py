@@ -1,5 +1,9 @@
 """`install()`."""
 
+import gc
+import itertools
+import warnings
+
 import pytest
 import torch
 
@@ -135,6 +139,149 @@ def test_out_may_be_the_input_and_a_negated_view_is_respected():
         torch.testing.assert_close(torch.linalg.cholesky(torch._neg_view(-A)), L)
         assert torch.linalg.cholesky(A, out=A) is A
     torch.testing.assert_close(A, L)
+
+
+def peak_bytes(call):
+    """The most memory that the call holds at one time."""
+    if GPU:
+        gc.collect()  # or an earlier test's tensors might be freed during the call
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def info_for(A):
+    return A.new_empty(A.shape[:-2], dtype=torch.int32)
+
+
+# Each takes the module to call, a matrix, the input that the result may replace, and `out`.
+INTO = {
+    "cholesky": lambda module, T, A, out: module.cholesky(A, out=out),
+    "cholesky_ex": lambda module, T, A, out: module.cholesky_ex(A, out=(out, info_for(A)))[0],
+    "solve_triangular": lambda module, T, B, out: module.solve_triangular(T, B, upper=False, out=out),
+    "cholesky_solve": lambda module, L, B, out: module.cholesky_solve(B, L, out=out),
+    "cholesky_inverse": lambda module, T, L, out: module.cholesky_inverse(L, out=out),
+}
+PLACES = {
+    "the input": lambda X: X,
+    "another tensor": torch.zeros_like,
+    "empty": lambda X: X.new_empty(0),
+    "two batch strides": lambda X: X.new_zeros(4, 3, 12, 12)[:, :2],
+}
+ODD_PLACES = {
+    "the input, turned": lambda X: X.mT,
+    "the input, negated": torch._neg_view,
+    "float64": lambda X: X.double(),
+    "wrong size": lambda X: X.new_zeros(3),
+}
+
+
+def torch_module(name):
+    return torch.linalg if hasattr(torch.linalg, name) else torch
+
+
+def matrices():
+    return (spd("wishart", 8, 12) + torch.eye(12, device=DEVICE)).view(4, 2, 12, 12)
+
+
+@pytest.mark.parametrize("name", INTO)
+@pytest.mark.parametrize("place", PLACES)
+def test_out_takes_no_more_memory_than_in_a_direct_call(name, place):
+    T = matrices()
+
+    def peak(module):
+        X = T.clone()
+        out = PLACES[place](X)
+        return peak_bytes(lambda: INTO[name](module, T, X, out))
+
+    with installed(), running("gluon"):
+        peak(dispatch), peak(torch_module(name))  # a first call also makes its plan
+        assert peak(torch_module(name)) <= peak(dispatch)
+
+
+@pytest.mark.parametrize("name", INTO)
+@pytest.mark.parametrize("place", PLACES | ODD_PLACES)
+def test_out_is_filled_resized_cast_or_refused_as_in_torch(name, place):
+    """torch gets an `out` that is apart from the input, since it does not promise to cope with any other."""
+
+    def outcome(apart):
+        T, X = matrices(), matrices()
+        out = (PLACES | ODD_PLACES)[place](X.clone() if apart else X)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                assert INTO[name](torch_module(name), T, X, out) is out
+            except RuntimeError as error:
+                return str(error), None
+        return (out.shape, layout(out), any("was resized" in str(each.message) for each in caught)), out
+
+    expected, _ = outcome(apart=True)
+    values = INTO[name](torch_module(name), matrices(), matrices(), torch.empty_like(matrices()))
+    with installed(), running("gluon"):
+        torch.linalg.cholesky(matrices())  # leaves a record, which a refused call does not
+        found, out = outcome(apart=False)
+    assert found == expected
+    if out is not None:
+        torch.testing.assert_close(out.float(), values)
+
+
+@pytest.mark.parametrize("name", INTO)
+def test_an_out_that_overlaps_itself_is_refused_and_left_alone(name):
+    out = matrices()[:1].expand(4, -1, -1, -1)
+    with installed(), dispatch.use_tier("triton"), pytest.raises(RuntimeError, match="single memory location"):
+        INTO[name](torch_module(name), matrices(), matrices(), out)
+    assert torch.equal(out[0], matrices()[0])
+
+
+@pytest.mark.parametrize("name", INTO)
+def test_autograd_counts_one_write_to_out(name):
+    X = matrices()
+    with installed(), running("gluon"):
+        version = X._version
+        INTO[name](torch_module(name), matrices(), X, X)
+    assert X._version == version + 1
+
+
+def test_a_solve_whose_out_needs_a_cast_still_runs_here():
+    with installed(), running("gluon") as records:
+        torch.cholesky_solve(matrices(), matrices(), out=matrices().double())
+    assert [record.op for record in records] == ["cholesky_solve"]
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda A: A.view(torch.int32)[-1, -1, -1, :8].view(4, 2),
+        lambda A: info_for(A.transpose(0, 1)).mT,
+        lambda A: A.new_empty(9, dtype=torch.int32)[1:].view(4, 2),
+        lambda A: A.new_empty(0, dtype=torch.int32),
+    ],
+    ids=["in the input", "turned", "unaligned", "empty"],
+)
+def test_info_may_lie_anywhere(place):
+    A = matrices()
+    A[1, 1, 4, 4] = -1
+    expected, out = torch.linalg.cholesky_ex(A), (torch.empty_like(A), place(A))
+    with installed(), running("gluon"):
+        L, info = torch.linalg.cholesky_ex(A, out=out)
+    assert info is out[1]
+    assert torch.equal(info, expected.info)
+    torch.testing.assert_close(L[info == 0], expected.L[info == 0])
+
+
+def test_a_failure_in_place_leaves_the_other_members_factored_as_in_torch():
+    A = matrices()
+    A[3, 1, 4, 4] = -1
+    expected = torch.linalg.cholesky(A[:3])
+    with installed(), running("gluon"), pytest.raises(torch.linalg.LinAlgError, match="element 7.*order 5"):
+        torch.linalg.cholesky(A, out=A)
+    torch.testing.assert_close(A[:3], expected)
 
 
 @needs_gpu
