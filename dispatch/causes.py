@@ -42,6 +42,8 @@ def one_line(error: BaseException) -> str:
         return f"{Path(error.cmd[0]).name} ended with status {error.returncode}"
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         return f"OSError: {error.strerror}"
+    if str(error) == "PassManager::run failed":  # Python is told no more than that
+        return "a pass of Triton's compiler failed, and printed why on stderr"
     return f"{type(error).__name__}: {cause_in(str(error))}"
 
 

@@ -268,6 +268,18 @@ def test_a_gpu_that_triton_knows_passes_its_trial(monkeypatch):
     assert set(toolchain._checked.results) == {"sm_90", "gfx1100"}
 
 
+def test_the_architectures_that_get_no_trial_would_pass_it():
+    code = """
+from dispatch import capabilities, compiler, toolchain, trial_compile
+import torch
+variant = compiler.variant_of((trial_compile.sum_of_product, 1, {"X": torch.empty(1, dtype=torch.float16)}))
+for arch in toolchain.KNOWN_ARCHITECTURES:
+    compiler.compile_variant(variant, capabilities.of_arch(arch))
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+
+
 def test_the_real_ptxas_is_quoted_by_its_cause():
     code = """
 import torch
@@ -294,6 +306,11 @@ print(survey.compile_job(survey.CheckJob(device, survey.Kind("dot", torch.float3
         (subprocess.CalledProcessError(-9, ["/bin/gcc", "/tmp/tmp1/main.c"]), "gcc ended with status -9", True),
         (RuntimeError("at 1:2:\n# out of memory\n^\nno such name"), "RuntimeError: no such name", False),
         (PermissionError(errno.EACCES, "Denied", "/cache"), "PermissionError: [Errno 13] Denied: '/cache'", False),
+        (
+            RuntimeError("PassManager::run failed"),
+            "a pass of Triton's compiler failed, and printed why on stderr",
+            False,
+        ),
         (DISK_FULL, "OSError: No space left on device", True),
     ],
 )

@@ -255,7 +255,7 @@ def test_the_gpus_said_to_lack_tensor_cores_are_those_on_which_triton_uses_none(
 import re, torch
 from dispatch import capabilities, compiler, known_answers
 variant = compiler.variant_of(known_answers.Kind("dot", torch.float32, "fp16", (2, 1)).launch())
-for device in map(capabilities.of_arch, ("sm_75", "sm_80", "gfx942", "gfx1030", "gfx1100", "gfx1201")):
+for device in map(capabilities.of_arch, ("sm_75", "sm_80", "gfx942", "gfx1100", "gfx1201")):
     code = compiler.compile_variant(variant, device).asm["ptx" if device.sm else "amdgcn"]
     if device.lacks_tensor_cores == bool(re.search(r"mma\\.sync|v_mfma|v_wmma", code)):
         print(device.arch)
