@@ -36,12 +36,12 @@ class Kind(NamedTuple):
 
             return launch_dot(self.dtype, self.form, 16 * self.warps[0])
 
-        from gluon_kernels.known_products import launch_minus_product, launch_plus_unscaled, launch_slab_product
+        from gluon_kernels.known_products import launch_minus_product, launch_slab_product, launch_unscaled_product
 
         if self.function == "slab_product":
             return launch_slab_product(self.form)
-        if self.function == "plus_unscaled":
-            return launch_plus_unscaled(self.dtype, *self.warps)
+        if self.function == "unscaled_product":
+            return launch_unscaled_product(self.dtype, *self.warps)
         return launch_minus_product(self.dtype, self.form, *self.warps)
 
     def program(self) -> Program:
@@ -76,8 +76,8 @@ KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
     "hopper_panel": lambda given: [of_shadow(given, (4, 1)), of_slabs(given["PRECISION"])],
     "hopper_update": lambda given: [of_slabs(given["PRECISION"])],
     "hopper_product": lambda given: [of_slabs("tf32")],
-    "tile_solve": lambda given: [Kind("plus_unscaled", given["X"].dtype, "full", (1, 1))],
-    "tile_product": lambda given: [Kind("plus_unscaled", given["C"].dtype, "full", (2, 4))],
+    "tile_solve": lambda given: [Kind("unscaled_product", given["X"].dtype, "full", (1, 1))],
+    "tile_product": lambda given: [Kind("unscaled_product", given["C"].dtype, "full", (2, 4))],
     "dot_update": lambda given: [of_dot(given, "C")],
     "dot_product": lambda given: [of_dot(given, "C")],
     "solve_gradient": lambda given: [of_dot(given, "GL")],
@@ -129,5 +129,5 @@ def known_answer(kind: Kind, program: Program) -> tuple[list[torch.Tensor], torc
         return first if kind.form in ("high", "fast", "coarse", "fp16") else first + small * second
 
     left, right, total = exact = [entries(operand) for operand in program.operands]
-    expected = total.addmm(left, right.mT, alpha=1 if kind.function == "plus_unscaled" else -1)
+    expected = total.addmm(left, right.mT, alpha=1 if kind.function == "unscaled_product" else -1)
     return [each.to(meta.dtype) for each, meta in zip(exact, program.operands, strict=True)], expected, small / 2

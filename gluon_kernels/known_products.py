@@ -25,9 +25,9 @@ from gluon_kernels.products import (
     mma_layout,
     new_operand,
     operand_layout,
-    plus_unscaled,
     split_into,
     split_tf32,
+    unscaled_product,
 )
 from gluon_kernels.steps import new_ring
 from gluon_kernels.strided import indices
@@ -74,7 +74,7 @@ def known_minus_product(
 
 
 @gluon.jit
-def known_plus_unscaled(
+def known_unscaled_product(
     LEFT: gl.tensor, RIGHT: gl.tensor, TOTAL: gl.tensor, DOWN: gl.constexpr, ACROSS: gl.constexpr, DEPTH: gl.constexpr
 ) -> None:
     dtype: gl.constexpr = TOTAL.dtype.element_ty
@@ -83,7 +83,7 @@ def known_plus_unscaled(
     right = gl.allocate_shared_memory(dtype, b.shape, operand_layout(dtype, True), b)
     barrier()  # orders every lane's stores of the operands before the product's loads
     where = tile_at(TOTAL, DOWN * TILE, ACROSS * TILE, mma_layout(dtype, DOWN, ACROSS))
-    gl.store(where, plus_unscaled(gl.load(where), left, right))
+    gl.store(where, unscaled_product(left, right, gl.load(where)))
 
 
 @gluon.jit
@@ -116,10 +116,10 @@ def launch_minus_product(dtype: torch.dtype, form: str, down: int, across: int) 
     return known_minus_product, 1, matrices(dtype, down * TILE.value, across * TILE.value, depth_of(form)) | variant
 
 
-def launch_plus_unscaled(dtype: torch.dtype, down: int, across: int) -> Launch:
+def launch_unscaled_product(dtype: torch.dtype, down: int, across: int) -> Launch:
     depth = TILE.value // 2 if dtype == torch.float64 else TILE.value
     variant = dict(DOWN=down, ACROSS=across, DEPTH=depth, num_warps=down * across)
-    return known_plus_unscaled, 1, matrices(dtype, down * TILE.value, across * TILE.value, depth) | variant
+    return known_unscaled_product, 1, matrices(dtype, down * TILE.value, across * TILE.value, depth) | variant
 
 
 def launch_slab_product(form: str) -> Launch:
