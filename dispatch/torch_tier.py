@@ -1,6 +1,5 @@
 """The "torch" tier: `torch.linalg`, held to this library's rules for pivots and for the result's layout."""
 
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,8 @@ from dispatch.ragged import BAD_SIZE, is_bad, within
 # The root of a pivot that is finite, positive and normal lies between these.
 ROOT_RANGES = {real: (torch.finfo(real).tiny ** 0.5, torch.finfo(real).max) for real in (torch.float32, torch.float64)}
 FEW_ENTRIES = 1 << 12  # up to here a call on a GPU takes as long as its launches
+LEAST_IN_PLACE = 128  # from this order on, a CPU factors a copy of the triangle faster than torch copies it
+FEW_PIVOTS = 128  # up to here Python compares them faster than torch
 
 
 class Bypass(threading.local):
@@ -52,7 +53,11 @@ def factor_whole(A: torch.Tensor, upper: bool) -> Results:
 
     That holds for complex A too: Aᵀ = Uᴴ U gives A = Uᵀ (Uᵀ)ᴴ.
     """
-    if upper or factors_upper_as_fast(A):
+    if A.is_cpu and not upper and A.shape[-1] >= LEAST_IN_PLACE:
+        factor, stopped_at = A.tril(), A.new_empty(A.shape[:-2], dtype=torch.int32)
+        U = factor.mT  # torch skips its own copy only if it is given the same object twice
+        torchs_own(torch.linalg.cholesky_ex, U, upper=True, out=(U, stopped_at))
+    elif upper or factors_upper_as_fast(A):
         factor, stopped_at = torchs_own(torch.linalg.cholesky_ex, A.mT, upper=not upper)
         factor.transpose_(-2, -1)  # in place, as autograd would not let the caller write to a view
     else:
@@ -72,12 +77,31 @@ def first_bad_pivot(factor: torch.Tensor, stopped_at: torch.Tensor) -> torch.Ten
     """
     roots = factor.diagonal(0, -2, -1)
     roots = roots.real if roots.is_complex() else roots
+    if roots.is_cpu and all_passed(roots, stopped_at):
+        return stopped_at
     # Column k says whether pivot k failed, counting from 1. Column 0 takes the mark of a member that never stopped.
     marks = stopped_at.new_empty((*stopped_at.shape, roots.shape[-1] + 1), dtype=torch.bool)
     fails = torch.ne(roots.clamp(*ROOT_RANGES[roots.dtype]), roots, out=marks[..., 1:])
     marks.scatter_(-1, stopped_at.unsqueeze(-1), True)
     failed, first = fails.max(-1)  # `first` is 0 if none failed
     return torch.add(first, failed, out=stopped_at)
+
+
+def all_passed(roots: torch.Tensor, stopped_at: torch.Tensor) -> bool:
+    """Reads the values, which on a GPU would synchronise."""
+    least, most = ROOT_RANGES[roots.dtype]
+    if roots.numel() > FEW_PIVOTS:
+        gathered = roots.movedim(-1, 0).contiguous()  # so that the inner loop is over the batch, which may be longer
+        roots, stopped_at = torch.stack(gathered.aminmax()), stopped_at.count_nonzero()
+    return not any(listed(stopped_at)) and all([least <= root <= most for root in listed(roots)])
+
+
+def listed(tensor: torch.Tensor) -> list[Any]:
+    """`tensor.flatten().tolist()`, with one call of torch fewer."""
+    values: list[Any] = [tensor.tolist()]
+    for _ in range(tensor.dim()):
+        values = [value for row in values for value in row]
+    return values
 
 
 def adjoint(matrices: torch.Tensor) -> torch.Tensor:
@@ -95,12 +119,16 @@ def solve_triangular(
 
 def cholesky_solve(factor: torch.Tensor, B: torch.Tensor, upper: bool) -> torch.Tensor:
     """`torch.cholesky_solve` would synchronise. A solve with the adjoint conjugates its columns, not the factor."""
-    solve = functools.partial(torchs_own, torch.linalg.solve_triangular)
+    L, U = (factor.mT, factor) if upper else (factor, factor.mT)
+    if not factor.is_complex():
+        return solve_in_place(U, solve_triangular(L, B, upper=False))
     if upper:
-        X = solve_triangular(factor.mT, B.conj_physical(), upper=False).conj_physical_()
-        return solve(factor, X, upper=True, out=X)
-    X = solve_triangular(factor, B, upper=False).conj_physical_()
-    return solve(factor.mT, X, upper=True, out=X).conj_physical_()
+        return solve_in_place(U, solve_triangular(L, B.conj_physical(), upper=False).conj_physical_())
+    return solve_in_place(U, solve_triangular(L, B, upper=False).conj_physical_()).conj_physical_()
+
+
+def solve_in_place(U: torch.Tensor, X: torch.Tensor) -> torch.Tensor:
+    return torchs_own(torch.linalg.solve_triangular, U, X, upper=True, out=X)
 
 
 def cholesky_inverse(L: torch.Tensor, upper: bool) -> torch.Tensor:

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._functorch import config
 
 import dispatch
 from tests.support import DEVICE, GPU, spd
@@ -80,7 +81,7 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    torch._functorch.config.enable_autograd_cache = False  # it may hold the graphs of an older checkout
+    config.enable_autograd_cache = False  # it may hold the graphs of an older checkout
     for name, case in CASES.items():
         print(name, flush=True)
         case()

@@ -218,9 +218,10 @@ with pytest.MonkeyPatch.context() as patch:  # only for the import, as torch its
     patch.delattr(forward_ad, "_set_fwd_grad_enabled")
     patch.delattr(torch.library.Library, "_register_effectful_op")
     import dispatch
+from torch._functorch import config
 from tests import test_derivatives, test_operators
 
-torch._functorch.config.enable_autograd_cache = False
+config.enable_autograd_cache = False
 solve = test_derivatives.FUNCTIONS["solve"]
 test_derivatives.test_second_derivatives_agree_in_any_order_of_modes(solve, torch.func.jacfwd)
 test_operators.test_complex_input_under_a_dispatch_mode()

@@ -60,12 +60,12 @@ def operations_of(op, matrix, B, *options):
 
 
 @pytest.mark.parametrize("upper", [False, True])
-def test_a_small_factorization_adds_five_operations_and_no_copy(each_way, upper):
+def test_a_small_factorization_adds_few_operations_and_no_copy(each_way, upper):
     A = definite(10, 4, torch.float32)
     _, run = plans.plan_for("cholesky_ex", A.shape, A.dtype, A.device, placement_of(A), None, upper, "full", "torch")
     with Operations() as operations:
         run(A, None, None, None)
-    assert len(operations.names) == 6
+    assert len(operations.names) == (1 if A.is_cpu else 6)
     assert not {"clone", "copy_", "_local_scalar_dense"} & set(operations.names)
 
 
@@ -84,7 +84,7 @@ def test_the_inverse_on_a_gpu_avoids_the_operations_that_synchronise():
 
 @DTYPES
 @pytest.mark.parametrize("upper", [False, True])
-@pytest.mark.parametrize("batch, n, columns", [(1, 1, 1), (2, 5, 1), (2, 50, 3)])
+@pytest.mark.parametrize("batch, n, columns", [(1, 1, 1), (2, 5, 1), (2, 50, 3), (2, 130, 2)])
 def test_results_are_torchs_in_new_row_major_tensors(each_way, dtype, upper, batch, n, columns):
     A, B = definite(batch, n, dtype), normal(batch, n, columns, dtype=dtype)
     other = torch.full_like(A, NAN).tril(-1) if upper else torch.full_like(A, NAN).triu(1)
@@ -125,10 +125,15 @@ def test_a_zero_on_the_diagonal_spoils_one_inverse(each_way):
         ([1, INF, -1], 3, 2),
         ([INF, NAN, 1], 0, 1),
         ([1, 1, NAN], 0, 3),
+        ([1, INF, 1], 0, 2),
+        ([1e-160, 1, 1], 0, 1),
         ([1, 1e-160, NAN], 3, 2),
     ],
 )
-def test_info_is_the_first_failure_whatever_lapack_leaves_on_the_diagonal(dtype, roots, stopped_at, expected):
-    factor = torch.tensor(roots, dtype=dtype, device=DEVICE).diag()
-    info = torch_tier.first_bad_pivot(factor, torch.tensor(stopped_at, dtype=torch.int32, device=DEVICE))
-    assert (info.item(), info.dtype) == (expected, torch.int32)
+@pytest.mark.parametrize("batch", [1, 100])
+def test_info_is_the_first_failure_whatever_lapack_leaves_on_the_diagonal(dtype, batch, roots, stopped_at, expected):
+    factor = torch.eye(3, dtype=dtype, device=DEVICE).repeat(batch, 1, 1)
+    factor[-1] = torch.tensor(roots, dtype=dtype).diag()
+    info = torch.tensor([0] * (batch - 1) + [stopped_at], dtype=torch.int32, device=DEVICE)
+    info = torch_tier.first_bad_pivot(factor, info)
+    assert (info.tolist(), info.dtype) == ([0] * (batch - 1) + [expected], torch.int32)
