@@ -91,8 +91,7 @@ def all_passed(roots: torch.Tensor, stopped_at: torch.Tensor) -> bool:
     """Reads the values, which on a GPU would synchronise."""
     least, most = ROOT_RANGES[roots.dtype]
     if roots.numel() > FEW_PIVOTS:
-        gathered = roots.movedim(-1, 0).contiguous()  # so that the inner loop is over the batch, which may be longer
-        roots, stopped_at = torch.stack(gathered.aminmax()), stopped_at.count_nonzero()
+        roots, stopped_at = torch.stack(roots.aminmax()), stopped_at.count_nonzero()
     return not any(listed(stopped_at)) and all([least <= root <= most for root in listed(roots)])
 
 
