@@ -125,12 +125,15 @@ def interpreted_runner(program: Program, device: torch.device, capabilities: Cap
         for memory, size in scratch_of(program).items():  # bits that are NaN in every floating-point type
             memories[memory] = torch.full([size], 255, dtype=torch.uint8, device=device).untyped_storage(), 0
 
-        def bind(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return rebased(value, bind(value.base)) if is_descriptor(value) else value
+        def real_view(value: torch.Tensor) -> torch.Tensor:
             storage, origin = memories[memory_of(value)]
             start = (origin + start_of(value)) // value.element_size()
             return torch.empty(0, dtype=value.dtype, device=device).set_(storage, start, value.shape, value.stride())
+
+        def bind(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return real_view(value)
+            return rebased(value, real_view(value.base)) if is_descriptor(value) else value
 
         with numpy.errstate(all="ignore"):  # kernels compute NaN where nothing is kept
             for kernel, programs, arguments in launches:
