@@ -22,7 +22,7 @@ from dispatch.operators.failures import check_info
 from dispatch.outputs import deliver, may_overlap_itself, overlap, takes_solution
 from dispatch.problem import ALIGNMENT, Placement, placement_of
 from dispatch.program import Results
-from dispatch.selection import Plan
+from dispatch.selection import Plan, retry_if_due
 from dispatch.system import System, View, view_of
 from dispatch.tiers import pinned_tier
 from dispatch.torch_tier import torchs_own
@@ -200,6 +200,7 @@ def replacement(
         if plan is None or plan.record.tier == "torch":
             if plan is not None:
                 records.write(plan.record)
+                retry_if_due()  # as the plan's runner would have
             return torchs_own(original.call_boxed, keyset, *arguments, **options, **outs)
 
         results = plan.run(*inputs, *outs.values()) if outs else plan.run(*inputs)

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import dispatch
+from dispatch import drop_in
 from tests.support import DEVICE, GPU, installed, lowered_precision, needs_gpu, normal, running, spd
+from tests.test_compile_failures import DISK_FULL, machine  # noqa: F401
 
 pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.xdist_group("drop-in")]
 NAMES = ["linalg.cholesky", "linalg.cholesky_ex", "linalg.solve_triangular", "cholesky_solve", "cholesky_inverse"]
@@ -282,6 +284,19 @@ def test_a_failure_in_place_leaves_the_other_members_factored_as_in_torch():
     with installed(), running("gluon"), pytest.raises(torch.linalg.LinAlgError, match="element 7.*order 5"):
         torch.linalg.cholesky(A, out=A)
     torch.testing.assert_close(A[:3], expected)
+
+
+def test_a_call_that_fell_to_torch_for_a_passing_cause_comes_back(machine):  # noqa: F811
+    machine.on_compile.side_effect, tiers = DISK_FULL, []
+    drop_in._library = drop_in.replace_operators("CPU")  # that machine's tensors are on the CPU, GPU or not
+    try:
+        for _ in range(2):
+            torch.linalg.cholesky_ex(torch.eye(8))
+            tiers.append(dispatch.last_record().tier)
+            machine.on_compile.side_effect = None
+    finally:
+        dispatch.uninstall()
+    assert tiers == ["torch", "gluon"]
 
 
 @needs_gpu
