@@ -69,7 +69,7 @@ def check(function, count, opening, mode="reduce-overhead", gradients=False):
 
 def check_exported():
     exported = torch.export.export(LogDeterminant(), (spd("wishart", 2, 5),))
-    check(exported.module(), 1, FAILING_IN_CAPTURE)
+    check(exported.module().forward, 1, FAILING_IN_CAPTURE)
 
 
 CASES = {

@@ -161,8 +161,11 @@ def test_vmap_matches_a_loop(function, in_dims):
 def test_failures_under_vmap():
     A = torch.stack([torch.eye(3), -torch.eye(3)]).to(DEVICE)
     assert torch.vmap(dispatch.solve_ex, (0, None))(A, normal(4, 3, 1)).info.tolist() == [0, 1]
+    for function in (dispatch.logdet, torch.func.grad(dispatch.logdet)):
+        with pytest.raises(torch.linalg.LinAlgError, match="Batch element 1"):
+            torch.vmap(function)(A)
     with pytest.raises(torch.linalg.LinAlgError, match="Batch element 1"):
-        torch.vmap(dispatch.logdet)(A)
+        torch.vmap(torch.vmap(torch.func.grad(dispatch.logdet)))(A[None])
 
 
 def test_the_function_that_vjp_returns_works_without_grad():

@@ -75,6 +75,11 @@ def first_failure(info: Tensor) -> Tensor:
     return torch.tensor(find_failure(info), device="cpu") if info.any() else no_failure(info)
 
 
+def first_failure_under_vmap(_: Any, in_dims: tuple[int], info: Tensor) -> tuple[Tensor, None]:
+    """Reached when another transform inside `vmap` has already taken `raise_failures` apart."""
+    return OPERATORS.first_failure.default(info.movedim(in_dims[0], 0)), None
+
+
 def raise_failure(op: str, failure: Tensor) -> None:
     if any(numbers := failure.tolist()):
         raise error_for(op, *numbers)
@@ -93,6 +98,7 @@ SYNCHRONISING = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
 LIBRARY.define("first_failure(Tensor info) -> Tensor", tags=SYNCHRONISING)
 LIBRARY.impl("first_failure", first_failure, "CompositeExplicitAutograd")
 torch.library.register_fake("gluon_cholesky::first_failure", no_failure, lib=LIBRARY)
+torch.library.register_vmap("gluon_cholesky::first_failure", first_failure_under_vmap, lib=LIBRARY)
 
 LIBRARY.define("raise_failure(str op, Tensor failure) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
 LIBRARY.impl("raise_failure", raise_failure, "CompositeExplicitAutograd")
