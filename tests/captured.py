@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._functorch import config
 
 import dispatch
 from tests.support import DEVICE, GPU, spd
@@ -68,7 +69,7 @@ def check(function, count, opening, mode="reduce-overhead", gradients=False):
 
 def check_exported():
     exported = torch.export.export(LogDeterminant(), (spd("wishart", 2, 5),))
-    check(exported.module(), 1, FAILING_IN_CAPTURE)
+    check(exported.module().forward, 1, FAILING_IN_CAPTURE)
 
 
 CASES = {
@@ -80,7 +81,7 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    torch._functorch.config.enable_autograd_cache = False  # it may hold the graphs of an older checkout
+    config.enable_autograd_cache = False  # it may hold the graphs of an older checkout
     for name, case in CASES.items():
         print(name, flush=True)
         case()
