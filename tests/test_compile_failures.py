@@ -22,7 +22,7 @@ from dispatch import attempts, capabilities, compiler, runners, selection, toolc
 from dispatch.attempts import Once
 from dispatch.capabilities import Capabilities
 from dispatch.causes import may_pass, one_line
-from tests.support import python
+from tests.support import GPU, installed, python
 
 H100 = Capabilities("cuda", "sm_90", triton=(3, 6))
 LONG_ENOUGH = 120  # seconds after which a thread is taken to be stuck
@@ -129,6 +129,16 @@ def test_a_disk_that_stays_full_is_tried_ever_more_rarely(machine):
     assert len(machine.warnings) == 2  # one for each tier
     machine.on_compile.side_effect, machine.now = None, 1000
     assert [factor().tier for _ in range(2)] == ["torch", "gluon"]
+
+
+@pytest.mark.skipif(GPU, reason="with a GPU, only its tensors reach the replaced operators")
+def test_a_replaced_operator_regains_its_tier(machine):
+    tiers = []
+    with installed():
+        for machine.on_compile.side_effect in (DISK_FULL, None):
+            torch.linalg.cholesky_ex(torch.eye(8))
+            tiers.append(dispatch.last_record().tier)
+    assert tiers == ["torch", "gluon"]
 
 
 def test_a_pinned_tier_is_tried_again_too(machine):
