@@ -3,13 +3,17 @@
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib import metadata
 
 import pytest
 
+import dispatch
 from dispatch import command_line
 from tests.support import ROOT
 
@@ -73,6 +77,8 @@ def test_the_readme_example_and_the_probe_run_from_an_install(source, repository
     assert record.startswith("cholesky 64x256x256 float32")
     assert files.count(str(packages)) == 3
     assert (packages / "dispatch/tables/sm_90.json").is_file()
+    assert (packages / "dispatch/py.typed").is_file()
+    assert [found.version for found in metadata.distributions(path=[str(packages)])] == [dispatch.__version__]
     report = run(sys.executable, "-m", "dispatch", cwd=tmp_path, PYTHONPATH=str(packages))
     assert "gluon-cholesky" in report
     assert "cannot be" not in report  # imported
@@ -95,6 +101,12 @@ def test_another_triton_kernels_keeps_its_files(wheel, tmp_path):
     assert {name: (packages / name).read_text() for name in files} == files
     code = "import triton_kernels.cholesky.panel, triton_kernels.matmul; print(triton_kernels.OWNER)"
     assert run(sys.executable, "-c", code, cwd=tmp_path, PYTHONPATH=str(packages)) == "other\n"
+
+
+def test_the_readme_command_for_rocm_names_every_dependency_that_torch_does_not_bring():
+    command = re.search(r"`pip install --no-deps \. && pip install (.*?)`", (ROOT / "README.md").read_text())[1]
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert shlex.split(command) == [each for each in dependencies if not each.startswith(("torch>", "triton>"))]
 
 
 def test_the_wheel_holds_only_the_three_packages(wheel):
