@@ -2,6 +2,9 @@
 
 import argparse
 
+import torchscript  # noqa: F401
+
+# isort: split
 import torch
 from botorch.acquisition import qLogExpectedImprovement
 from botorch.fit import fit_gpytorch_mll_torch

@@ -2,6 +2,9 @@
 
 import argparse
 
+import torchscript  # noqa: F401
+
+# isort: split
 import gpytorch
 import torch
 from comparison import DEVICE, compare, installed
