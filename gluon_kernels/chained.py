@@ -11,6 +11,13 @@ def follow_previous_launch(CHAINED: gl.constexpr) -> None:
         gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
 
 
+@gluon.jit
+def admit_next_launch(CHAINED: gl.constexpr) -> None:
+    """Let the next launch's CTAs take their places now. They still wait in `follow_previous_launch`."""
+    if CHAINED:
+        gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
+
+
 def chaining(chained: bool) -> dict[str, bool]:
     """The launch arguments for a kernel that calls `follow_previous_launch`."""
     return dict(CHAINED=chained, launch_pdl=chained)

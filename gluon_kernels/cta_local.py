@@ -33,6 +33,8 @@ from gluon_kernels.scales import reciprocal, scale_for
 from gluon_kernels.strided import Operands, Strides, coalesced, indices, offsets, whole_vectors
 from gluon_kernels.tall import factor_tall, store_roots
 
+TWO_AN_SM = 2 * 132  # CTAs that an H100 runs at once with no limit on their registers
+
 
 @gluon.jit
 def locate(strides: Strides, n: gl.tensor, c: gl.tensor, layout: gl.constexpr) -> gl.tuple:
@@ -136,6 +138,6 @@ def launch_cta_local(operands: Operands, chained: bool) -> Launch:
     """Factor a batch of n <= 128."""
     batch, n, _ = operands.source.shape
     options = dict(num_warps=2 if n <= 64 else 4) | chaining(chained)
-    if operands.source.dtype == torch.float32:
-        options["maxnreg"] = 168  # three CTAs an SM
+    if operands.source.dtype == torch.float32 and batch > TWO_AN_SM:
+        options["maxnreg"] = 168  # three CTAs an SM, each a little slower
     return one_q4_128, batch, operands.arguments() | dict(n=n) | options

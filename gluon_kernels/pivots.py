@@ -59,6 +59,15 @@ def factor_strip(corner: gl.tuple, own: gl.tuple, EXACT: gl.constexpr) -> gl.tup
 
 
 @gluon.jit
+def with_pivots(pivots: gl.tensor, strip_pivots: gl.tuple, lane: gl.tensor, first: gl.constexpr) -> gl.tensor:
+    """Lane `first` + q keeps the strip's pivot q. Every strip makes the same three tests, so they are made once."""
+    own = strip_pivots[0]
+    for q in gl.static_range(1, STRIP):
+        own = gl.where(lane % STRIP == q, strip_pivots[q], own)
+    return gl.where(lane >= first, own, pivots)
+
+
+@gluon.jit
 def minus_products(block: gl.tensor, columns: gl.tuple, rows: gl.tuple) -> gl.tensor:
     for q in gl.static_range(STRIP):
         block -= columns[q][:, None] * rows[q]
@@ -77,11 +86,11 @@ def minus_strip(levels: gl.tuple, strip: gl.tuple, rows: gl.tuple, first: gl.con
     """Subtract the strip that starts at column `first`, from a block that is held as two `levels`: block - group.
 
     Returns the block from which to take the next strip, and the levels for the later ones. The next strip is spared
-    the group, which would lengthen the way to its pivots. Narrow blocks and float64 can afford every rounding.
+    the group, which would lengthen the way to its pivots. A narrow block can afford every rounding.
     """
     block, group = levels
     upcoming = minus_products(block - group, strip, rows)
-    if block.shape[1] <= SUMMED or block.dtype == gl.float64:
+    if block.shape[1] <= SUMMED:
         return upcoming, (upcoming, group)
     elif (first + STRIP) % SUMMED == 0:
         return upcoming, (block - plus_products(group, strip, rows), zeros_like(group))
@@ -128,8 +137,7 @@ def factor_block_column(blocks: gl.tuple, EXACT: gl.constexpr) -> gl.tuple:
             strip += ([column[r] for column in columns],)
             states = states[1:] + (minus_strip(states[0][1], strip[r], rows, first),)
         strips += (strip,)
-        for q in gl.static_range(STRIP):
-            pivots = gl.where(lane == first + q, strip_pivots[q], pivots)
+        pivots = with_pivots(pivots, strip_pivots, lane, first)
 
     finished: gl.tuple = ()
     for r in gl.static_range(len(blocks)):

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels import Launch
-from gluon_kernels.chained import chaining, follow_previous_launch
+from gluon_kernels.chained import admit_next_launch, chaining, follow_previous_launch
 from gluon_kernels.history import history_for
 from gluon_kernels.mail import WORDS, clear, mailbox, mailboxes_for
 from gluon_kernels.products import TILE
@@ -68,6 +68,8 @@ def prepare(
 ) -> None:  # fmt: skip
     """One warp a tile row."""
     follow_previous_launch(CHAINED)
+    if mailed != 0:
+        admit_next_launch(CHAINED)
     tiles = gl.cdiv(n, TILE)
     tile_row = gl.program_id(0).to(gl.int64)
     member, i = gl.program_id(0) // tiles, gl.program_id(0) % tiles

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 
 from gluon_kernels.compat import barrier, reinterpret
 from gluon_kernels.long_sums import zeros_like
-from gluon_kernels.pivots import STRIP, factor_strip, minus_multiple, minus_strip
+from gluon_kernels.pivots import STRIP, factor_strip, minus_multiple, minus_strip, with_pivots
 from gluon_kernels.products import TILE
 from gluon_kernels.registers import UNSWIZZLED, by_row, column_of, four_rows, side_by_side
 from gluon_kernels.roots import root
@@ -80,8 +80,7 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
             corner = corner_minus_strip(corner, [four_columns(row, after) for row in multipliers])
             block, levels = minus_strip(levels, strip, multipliers, after - STRIP)
         columns += strip
-        for q in gl.static_range(STRIP):
-            pivots = gl.where(lane == after - STRIP + q, strip_pivots[q], pivots)
+        pivots = with_pivots(pivots, strip_pivots, lane, after - STRIP)
     return side_by_side([column[:, None] for column in columns]), pivots
 
 

@@ -98,13 +98,17 @@ def tile_product(
         b_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, b.lines_are_columns))
         total = gl.full([SIZE, SIZE], 0, dtype, mma_layout(dtype, 2, 4))
         owed = zeros_like(total)
-        for step in range(1 - STAGES, gl.cdiv(end - begin, DEPTH)):
+        steps = gl.cdiv(end - begin, DEPTH)
+        for step in range(1 - STAGES, steps):
             async_copy.wait_group(STAGES - 2)
             barrier()  # this step has arrived for every warp, and no warp still reads the stage that is refilled next
             ahead = step + STAGES - 1
-            if begin + ahead * DEPTH < end:
-                request(a_ring.index(ahead % STAGES), A, a, member, top, begin + ahead * DEPTH, height, end)
-                request(b_ring.index(ahead % STAGES), B, b, member, left, begin + ahead * DEPTH, width, end)
+            if (
+                ahead < steps
+            ):  # a mirrored product is of a triangle, whose largest terms come first and are best added last
+                k = begin + (steps - 1 - ahead if PART == "mirrored" else ahead) * DEPTH
+                request(a_ring.index(ahead % STAGES), A, a, member, top, k, height, end)
+                request(b_ring.index(ahead % STAGES), B, b, member, left, k, width, end)
             async_copy.commit_group()
             if step >= 0:
                 a_ik, b_jk = a_ring.index(step % STAGES), b_ring.index(step % STAGES)

@@ -12,12 +12,15 @@ import torch
 
 Drawn = tuple[torch.Tensor, dict[str, object]]
 
-GROUPS = (1, 4, 8, 16, 32, 128, 512)  # numbers of products that a kernel might sum before it subtracts them
+GROUPS = (1, 1, 4, 8, 16, 32, 128, 512)  # numbers of products that a kernel might sum before it subtracts them
 
 
 def small_entry(dtype: torch.dtype, draw: Random) -> float:
-    """A number whose square, summed over a group, is near a tie between two neighbours of 1."""
-    ulps = draw.choice((0.5, 0.5, 0.5, 0.25, 1.5)) * draw.choice((0.98, 1.02, draw.uniform(0.8, 1.3)))
+    """A number whose square, summed over a group, is near a tie between two neighbours of 1.
+
+    At 0.968 and 1.032 of a tie, the sum of 32 such groups is near a tie too.
+    """
+    ulps = draw.choice((0.5, 0.5, 0.5, 0.25, 1.5)) * draw.choice((0.968, 1.032, draw.uniform(0.8, 1.3)))
     return math.sqrt(ulps * torch.finfo(dtype).eps / draw.choice(GROUPS))
 
 
