@@ -28,7 +28,7 @@ from gluon_kernels.block import HEIGHT, ROWS, WARPS, finish_block, store_identit
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import async_load, barrier, tma_load
 from gluon_kernels.history import history_dtype
-from gluon_kernels.long_sums import before_step, plan_runs
+from gluon_kernels.long_sums import between_runs, end_of_run, new_leading, plan_runs
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, parts_for
 from gluon_kernels.ragged import size_of
@@ -109,12 +109,13 @@ def multiply_steps(ring: gl.tuple, task: gl.tuple, slabs: gl.tuple, PRECISION: g
     _, n, size, i, j, first = task
     top, bottom = slabs
     begin = first // tiles_a_step(PRECISION)
-    if PRECISION == "full":  # the pivots wait for the last block column's steps, so the runs end before those
-        runs, due = plan_runs(slabs, n, first, j, WARPS)
+    if PRECISION == "full":  # see `long_sums`. The runs end before the last block column, which the pivots wait for
+        leading = new_leading(slabs, gl.float8e4nv)
+        runs, due = plan_runs(n, first, j, WARPS)
     for step in range(begin, j // tiles_a_step(PRECISION)):
-        if PRECISION == "full":
-            totals, due = before_step((top, bottom), runs, step, due)
-            top, bottom = totals
+        if PRECISION == "full" and step == due:
+            top, bottom = between_runs(top, leading[0], runs, step), between_runs(bottom, leading[1], runs, step)
+            due = end_of_run(runs, step)
         mbarrier.wait(filled.index(step % STAGES), (step - begin) // STAGES % 2)
         l_ik, l_jk = stage_of(buffers, step, parts_for(PRECISION))
         # A branch for each slab: in straight code both products would be in registers at once, and spill.

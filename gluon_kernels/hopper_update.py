@@ -25,7 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import tma_load
-from gluon_kernels.long_sums import before_step, plan_runs
+from gluon_kernels.long_sums import between_runs, end_of_run, new_leading, plan_runs
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, parts_for
 from gluon_kernels.ragged import size_of
@@ -128,10 +128,13 @@ def multiply_steps(
         totals += (total,)
 
     if PRECISION == "full":  # see `long_sums`
-        runs, due = plan_runs(totals, n, begin, begin + steps, 1)
+        leading = new_leading(totals, gl.float8e4nv)
+        runs, due = plan_runs(n, begin, begin + steps, 1)
     for step in range(steps):
-        if PRECISION == "full":
-            totals, due = before_step(totals, runs, begin + step, due)
+        if PRECISION == "full" and begin + step == due:
+            for slab in gl.static_range(SLABS):
+                totals = totals[1:] + (between_runs(totals[0], leading[slab], runs, due),)
+            due = end_of_run(runs, due)
         stage = step % STAGES
         mbarrier.wait(filled.index(stage), step // STAGES % 2)
         updated: gl.tuple = ()

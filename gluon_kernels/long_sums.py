@@ -7,8 +7,8 @@ Both methods here keep whichever number is being rounded small, or keep what the
 
     `compensated`       Kahan's summation. What a subtraction dropped is `owed`, and starts the tensor cores' next sum.
                         It takes three more additions an entry in every step, and a product's registers for good.
-    `before_step`       For the factorization's kernels that can spare neither. They take their steps in runs. During a
-                        run each entry's four leading bits wait in shared memory, so it rounds a sixteenth as much.
+    `between_runs`      For the factorization's kernels that can spare neither. They take their steps in runs. During a
+                        run each entry's leading bits wait in shared memory, and only the small rest is rounded.
 
         steps    0 1 2 3 | 4 5 ... 19 | 20 21 22 23 | 24 25 26 27
                          |   a run    |    a run    |
@@ -36,36 +36,47 @@ def compensated(total: gl.tensor, product: gl.tensor) -> gl.tuple:
 
 
 @gluon.constexpr_function
-def in_bytes(width: int) -> gl.SwizzledSharedLayout:
-    """No bank conflicts for a tensor-core layout, in which a warp touches 8 bytes of each of 8 rows."""
-    return gl.SwizzledSharedLayout(8, 128 // width, width // 16, [1, 0])
+def without_conflicts(width: int, dtype: gl.dtype) -> gl.SwizzledSharedLayout:
+    """For a tensor-core layout, in which a warp touches 8 entries of each of 8 rows at once."""
+    row_bytes = width * dtype.primitive_bitwidth // 8
+    return gl.SwizzledSharedLayout(8, 128 // row_bytes, row_bytes // 16, [1, 0])
 
 
 @gluon.jit
-def plan_runs(totals: gl.tuple, n: gl.tensor, begin: gl.tensor, end: gl.tensor, AFTER_RUNS: gl.constexpr) -> gl.tuple:
+def new_leading(totals: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
+    """Room for the leading bits: eleven in fp16, or where shared memory is short four in fp8, which needs sm_89."""
+    return [gl.allocate_shared_memory(dtype, each.shape, without_conflicts(each.shape[1], dtype)) for each in totals]
+
+
+@gluon.jit
+def plan_runs(n: gl.tensor, begin: gl.tensor, end: gl.tensor, AFTER_RUNS: gl.constexpr) -> gl.tuple:
     """For a sum over tile columns `begin` to `end` - 1, of which the last AFTER_RUNS are in no run.
 
-    Returns the runs, and the first step at which `before_step` has work. At worst each step of one run rounds a large
-    number, so a run may have sqrt(n) / 2 steps: that costs half of the promised error.
+    Returns the runs, and the first step at which one begins. At worst each step of one run rounds a large number,
+    so a run may have sqrt(n) / 2 steps: that costs half of the promised error.
     """
-    leading = [gl.allocate_shared_memory(gl.float8e4nv, each.shape, in_bytes(each.shape[1])) for each in totals]
-    length = (0.5 * gl.sqrt(n.to(gl.float32))).to(gl.int32)
-    start, stop = begin + BEFORE_RUNS, end - AFTER_RUNS
-    return (leading, start, stop, length), gl.where((end > SHORT_SUM) & (start < stop), start, NEVER)
+    start, stop, length = begin + BEFORE_RUNS, end - AFTER_RUNS, (0.5 * gl.sqrt(n.to(gl.float32))).to(gl.int32)
+    return (start, stop, length), gl.where((end > SHORT_SUM) & (start < stop), start, NEVER)
 
 
 @gluon.jit
-def before_step(totals: gl.tuple, runs: gl.tuple, step: gl.tensor, due: gl.tensor) -> gl.tuple:
-    """End a run and begin the next, if that is `due`. Returns the totals, and the step at which it is due again."""
-    leading, start, stop, length = runs
-    if step == due:
-        if step > start:
-            for i in gl.static_range(len(leading)):
-                totals = totals[1:] + (totals[0] + leading[i].load(totals[0].type.layout).to(gl.float32) * UNIT,)
-        if step < stop:
-            for i in gl.static_range(len(leading)):
-                bits = (totals[0] * (1 / UNIT)).to(gl.float8e4nv)  # saturates, so a failed matrix stays failed
-                leading[i].store(bits)
-                totals = totals[1:] + (totals[0] - bits.to(gl.float32) * UNIT,)
-            due = gl.minimum(step + length, stop)
-    return totals, due
+def between_runs(total: gl.tensor, leading: gl.shared_memory_descriptor, runs: gl.tuple, step: gl.tensor) -> gl.tensor:
+    """Make the total whole at the end of a run, and split it exactly at the start of one.
+
+    An entry too large to split belongs to a row that fails anyway. It stays too large, or becomes NaN.
+    """
+    start, stop, _ = runs
+    if step > start:
+        total += leading.load(total.type.layout).to(gl.float32) * UNIT
+    if step < stop:
+        bits = (total * (1 / UNIT)).to(leading.dtype)
+        leading.store(bits)
+        total -= bits.to(gl.float32) * UNIT
+    return total
+
+
+@gluon.jit
+def end_of_run(runs: gl.tuple, step: gl.tensor) -> gl.tensor:
+    """The next step that needs `between_runs`, or after the last run one that has passed."""
+    _, stop, length = runs
+    return gl.minimum(step + length, stop)

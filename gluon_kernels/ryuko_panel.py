@@ -22,7 +22,7 @@ from gluon_kernels import Launch
 from gluon_kernels.chained import chaining, follow_previous_launch
 from gluon_kernels.compat import barrier
 from gluon_kernels.history import refunded, store_history
-from gluon_kernels.long_sums import before_step, plan_runs
+from gluon_kernels.long_sums import between_runs, end_of_run, new_leading, plan_runs
 from gluon_kernels.mail import mailbox, post, receive
 from gluon_kernels.pivots import (
     factor_block_column,
@@ -72,11 +72,13 @@ def absorb(
     ready, requested = first, first
     IN_RUNS: gl.constexpr = tile.dtype == gl.float32 and PARTS == 2
     if IN_RUNS:  # see `long_sums`. They end before the last step, which the pivots wait for
-        runs, due = plan_runs((tile, diagonal), n, first, j, 1)
+        leading = new_leading((tile, diagonal), gl.float16)
+        runs, due = plan_runs(n, first, j, 1)
     for k in range(first, j):
-        if IN_RUNS:
-            totals, due = before_step((tile, diagonal), runs, k, due)
-            tile, diagonal = totals
+        if IN_RUNS and k == due:
+            tile, due = between_runs(tile, leading[0], runs, k), end_of_run(runs, k)
+            if owns_diagonal:
+                diagonal = between_runs(diagonal, leading[1], runs, k)
         l_ik, l_jk = stage_of(ring, k, PARTS)
         if k == j - 1:
             split_into(l_jk, receive(mailbox(MAIL, member, n, j, k), i - j, tile.dtype))

@@ -318,6 +318,7 @@ PTX_HELPERS = {
     "store_word": store,
     "rough_rsqrt": lambda x: (rsqrt(x).view("u8") >> 32 << 32).view("f8"),
     "follow_previous_launch": nothing,
+    "admit_next_launch": nothing,
     "fence_async_global": nothing,
     "mma_float64": mma_v2,
 }

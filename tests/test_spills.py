@@ -1,0 +1,47 @@
+"""No kernel of a common call on sm_90 spills more than it did when it was last timed. No GPU is needed.
+
+The assembler of a new Triton release, or a small change to a kernel, can push registers out to memory and cost a
+quarter of the speed. After such a change, time the kernel on a GPU before you raise its number here.
+"""
+
+import json
+
+import pytest
+import torch
+import triton
+
+from dispatch import capabilities, survey, tuning
+from dispatch.configs import SolveConfig
+from dispatch.problem import plain_problem
+from dispatch.system import plain_system
+from tests.support import python
+
+SHAPES = [(4096, 8), (4096, 16), (4096, 32), (1024, 64), (2000, 128), (64, 256), (1, 16384)]
+RELEASES = ("3.6", "3.9")
+# The most bytes that a thread spills, on each of those releases. Any other kernel spills nothing.
+SPILLS = {}
+
+
+def spills():
+    device, meta, samples = capabilities.of_arch("sm_90"), torch.device("meta"), []
+    for dtype in survey.DTYPES:
+        problems = [plain_problem(*shape, dtype, meta) for shape in SHAPES]
+        samples += [survey.Sample("gluon", each, tuning.config_for("gluon", each, device)) for each in problems]
+        system = plain_system("solve_triangular", 1, 4096, 4096, dtype, meta, False, True, False)
+        samples.append(survey.Sample("gluon", system, SolveConfig()))
+    jobs, found = survey.distinct_jobs(samples, device), {}
+    for job, result in zip(jobs, survey.compile_jobs(jobs), strict=True):
+        name = f"{job.launch()[0].__name__} {str(job.sample.problem.dtype).removeprefix('torch.')}"
+        found[name] = max(found.get(name, 0), result["spilled_bytes"])
+    return found
+
+
+def test_no_new_spills():
+    release = triton.__version__.rpartition(".")[0]
+    if release not in RELEASES:
+        pytest.skip(f"the kernels have not been timed on Triton {release}")
+    result = python("-c", "import json; from tests.test_spills import spills; print(json.dumps(spills()))")
+    assert result.returncode == 0, result.stderr
+    found, allowed = json.loads(result.stdout), {name: most[RELEASES.index(release)] for name, most in SPILLS.items()}
+    assert set(allowed) <= set(found)
+    assert {name: size for name, size in found.items() if size > allowed.get(name, 0)} == {}
