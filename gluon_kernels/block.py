@@ -130,7 +130,6 @@ def solve_below(
         transposed = reinterpret(l_kk, gl.float32, [TILE, TILE], UNSWIZZLED)
         solved = solve_rows(unsolved, transposed, gl.float8e4nv if PRECISION == "coarse" else None)
         split_into(l_ik, solved)
-        parked(block, c, factor).store(solved * unscale[:, None])
         async_copy.wait_group(0)
         barrier()  # and of l_jk
         if HISTORY is None:
@@ -139,6 +138,7 @@ def solve_below(
             store_history(l_ik[0], HISTORY, member, n, i, k, PRECISION)
         barrier()  # orders every lane's stores before the one lane's arrival
         mbarrier.arrive(stored.index(c))
+        parked(block, c, factor).store(solved * unscale[:, None])
         for d in range(c + 1, WARPS):
             subtract(block.index(d), l_ik, l_jk, d)
 

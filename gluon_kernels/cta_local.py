@@ -15,7 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels import Launch
-from gluon_kernels.chained import chaining, follow_previous_launch
+from gluon_kernels.chained import admit_next_launch, chaining, follow_previous_launch
 from gluon_kernels.compat import barrier, reinterpret
 from gluon_kernels.pivots import NO_FAILURE, failing_minor
 from gluon_kernels.products import (
@@ -126,6 +126,7 @@ def one_q4_128(
         finished = gl.where(across <= (rows - c * TILE)[:, None], finished * unscale[:, None], 0.0)
         store_block_column(FACTOR, factor, n, c, or_identity(SIZES, size, finished, rows[:, None], columns))
 
+    admit_next_launch(CHAINED)
     if SIZES is not None:
         for c in range(gl.cdiv(size, TILE), gl.cdiv(n, TILE)):
             store_block_column(FACTOR, factor, n, c, (rows[:, None] == c * TILE + across).to(upcoming.dtype))

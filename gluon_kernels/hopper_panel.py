@@ -34,7 +34,7 @@ from gluon_kernels.products import TILE, parts_for
 from gluon_kernels.ragged import size_of
 from gluon_kernels.scales import load_scales, reciprocal
 from gluon_kernels.schedule import COUNTER_STRIDE, draw_ticket, publish, tile_at, tiles_in_panel, wait_for
-from gluon_kernels.steps import ROW_BYTES, new_ring, stage_of, step_rows, tiles_a_step
+from gluon_kernels.steps import ROW_BYTES, new_ring, operand_at, step_rows, tiles_a_step
 from gluon_kernels.strided import Operands, Strides, coalesced, indices, inside, offsets
 from gluon_kernels.warpgroup import (
     SLAB,
@@ -92,7 +92,7 @@ def copy_steps(
     TILES: gl.constexpr = tiles_a_step(PRECISION)
     ready, begin = first, first // TILES
     for step in range(begin, j // TILES):
-        k, stage = step * TILES + TILES - 1, step % STAGES
+        k, stage = step * TILES + TILES - 1, (step - begin) % STAGES
         if ready <= k:
             ready = wait_for(PROGRESS, i, j, k, MAILED=False)
             fence_async_global()
@@ -109,6 +109,8 @@ def multiply_steps(ring: gl.tuple, task: gl.tuple, slabs: gl.tuple, PRECISION: g
     _, n, size, i, j, first = task
     top, bottom = slabs
     begin = first // tiles_a_step(PRECISION)
+    PARTS: gl.constexpr = parts_for(PRECISION)
+    stage, phase = gl.to_tensor(0), gl.to_tensor(0)  # counted, since the tensor cores would idle during a division
     if PRECISION == "full":  # see `long_sums`. The runs end before the last block column, which the pivots wait for
         leading = new_leading(slabs, gl.float8e4nv)
         runs, due = plan_runs(n, first, j, WARPS)
@@ -116,14 +118,15 @@ def multiply_steps(ring: gl.tuple, task: gl.tuple, slabs: gl.tuple, PRECISION: g
         if PRECISION == "full" and step == due:
             top, bottom = between_runs(top, leading[0], runs, step), between_runs(bottom, leading[1], runs, step)
             due = end_of_run(runs, step)
-        mbarrier.wait(filled.index(step % STAGES), (step - begin) // STAGES % 2)
-        l_ik, l_jk = stage_of(buffers, step, parts_for(PRECISION))
+        mbarrier.wait(filled.index(stage), phase)
+        l_ik, l_jk = [operand_at(buffers, (2 * stage + operand) * PARTS, PARTS) for operand in (0, 1)]
         # A branch for each slab: in straight code both products would be in registers at once, and spill.
         if i * TILE < n:  # always
             top -= slab_product(l_ik, l_jk, 0)
         if i * TILE + SLAB < size:
             bottom -= slab_product(l_ik, l_jk, 1)
-        mbarrier.arrive(drained.index(step % STAGES))  # one lane, after a barrier that the compiler adds
+        mbarrier.arrive(drained.index(stage))  # one lane, after a barrier that the compiler adds
+        phase, stage = phase ^ (stage == STAGES - 1).to(gl.int32), gl.where(stage == STAGES - 1, 0, stage + 1)
     return top, bottom
 
 

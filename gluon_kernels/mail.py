@@ -77,7 +77,11 @@ def post(BOX: gl.tensor, tile: gl.tensor) -> None:
     """A failed matrix posts too, and its NaNs must not look EMPTY, or their readers would wait for ever."""
     word: gl.constexpr = BOX.dtype.element_ty
     words = gl.convert_layout(tile, in_vectors(word), assert_trivial=True).to(word, bitcast=True)
-    store_relaxed(words_of(BOX), gl.minimum(words, empty(word) - 1))
+    upper = gl.minimum(upper_bits(words), EMPTY - 1)
+    if word == gl.uint64:  # a minimum of 64 bits would take four instructions
+        store_relaxed(words_of(BOX), upper.to(word) << 32 | words.to(gl.uint32).to(word))
+    else:
+        store_relaxed(words_of(BOX), upper)
 
 
 @gluon.jit

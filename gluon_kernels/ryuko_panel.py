@@ -172,7 +172,11 @@ def ryuko_panel(
         if owns_diagonal:
             if i + 1 < tiles:
                 post(mailbox(MAIL, member, n, i, j), solved)
-            diagonal = minus_square(diagonal, l_ij)
+            if dtype == gl.float64:  # A is in the tile by now, so this sum must not go straight into it
+                square = minus_product(gl.full([TILE, TILE], 0, dtype, MMA), l_ij, l_ij)
+                diagonal.store(diagonal.load(MMA) + square)
+            else:
+                diagonal = minus_product(diagonal, l_ij, l_ij)
         else:
             store_shadow(l_ij, SHADOW, member, n, i, j)
             publish(PROGRESS, i, j)

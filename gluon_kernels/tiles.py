@@ -7,20 +7,31 @@ from gluon_kernels.compat import async_load
 from gluon_kernels.strided import Strides, coalesced, indices, offsets, whole_vectors
 
 
+@gluon.constexpr_function
+def reach_of(layout: gl.BlockedLayout, axis: int) -> int:
+    """How far along an axis the CTA's lanes reach, before the layout repeats in further registers."""
+    return layout.size_per_thread[axis] * layout.threads_per_warp[axis] * layout.warps_per_cta[axis]
+
+
 @gluon.jit
 def locate(
     BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor, left: gl.tensor, height: gl.tensor,
     width: gl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Pointers to a tile of a matrix of `height` x `width`, in the layout that coalesces, and their mask."""
+    """Pointers to a tile of a matrix of `height` x `width`, in the layout that coalesces, and their mask.
+
+    A lane finds its other lines from its first, by distances that all lanes share. A pointer for each would spill.
+    """
     layout: gl.constexpr = coalesced(HEIGHT, WIDTH, strides.lines_are_columns, strides.vector, gl.num_warps())
     rows, columns = indices(HEIGHT, WIDTH, layout)
     if strides.lines_are_columns:
-        height = whole_vectors(height, strides)
+        APART: gl.constexpr = reach_of(layout, 1)
+        height, left, columns = whole_vectors(height, strides), left + columns % APART, columns // APART * APART
     else:
-        width = whole_vectors(width, strides)
-    corner = BASE + offsets(strides, member, top, left)
-    return corner + offsets(strides, gl.to_tensor(0), rows, columns), (rows < height - top) & (columns < width - left)
+        APART: gl.constexpr = reach_of(layout, 0)
+        width, top, rows = whole_vectors(width, strides), top + rows % APART, rows // APART * APART
+    start = BASE + offsets(strides, member, top, left)
+    return start + offsets(strides, gl.to_tensor(0), rows, columns), (rows < height - top) & (columns < width - left)
 
 
 @gluon.jit
