@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dispatch import runners, toolchain, tuning
+from dispatch import __version__, runners, toolchain, tuning
 from dispatch.attempts import TierFailure
 from dispatch.capabilities import Capabilities
 from dispatch.causes import one_line
@@ -29,8 +29,10 @@ SHARED_MEMORY = {
 
 
 def versions() -> dict[str, str | None]:
-    names = ("gluon-cholesky", "torch", "triton", "numpy")
-    return {name: next((found.version for found in metadata.distributions(name=name)), None) for name in names}
+    """Ours is that of the code that runs, since a checkout may have no metadata, or that of an older install."""
+    names = ("torch", "triton", "numpy")
+    others = {name: next((found.version for found in metadata.distributions(name=name)), None) for name in names}
+    return {"gluon-cholesky": __version__, **others}
 
 
 def probe(device: Capabilities, where: torch.device | None) -> dict[str, Any]:

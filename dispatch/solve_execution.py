@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from dispatch import records
-from dispatch.outputs import deliver, increment_version, overlap
-from dispatch.problem import member_stride, placement_of
+from dispatch.outputs import deliver, increment_version, takes_solution
+from dispatch.problem import placement_of
 from dispatch.program import Results
 from dispatch.solve_plans import plan_for
 from dispatch.system import view_of
@@ -26,9 +26,8 @@ def run_new(
 def run_into(
     op: str, matrix: torch.Tensor, B: torch.Tensor | None, out: torch.Tensor, options: SolveOptions, tier: str | None
 ) -> torch.Tensor:
-    """Kernels can replace B, and the inverse its factor. Any other overlap goes through a temporary result."""
-    overlaps = overlap(matrix, out) if B is None else overlap(B, out) or overlap(matrix, out, may_coincide=False)
-    if overlaps or out.numel() == 0 or member_stride(out.shape, out.stride()) is None:
+    """Goes through a temporary result if kernels cannot write to `out`."""
+    if out.numel() == 0 or not takes_solution(matrix, B, out):
         return deliver(run_new(op, matrix, B, options, tier), out)
     record, run = plan_for(op, view_of(matrix), None if B is None else view_of(B), placement_of(out), options, tier)
     run(matrix, out) if B is None else run(matrix, B, out)

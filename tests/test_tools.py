@@ -26,6 +26,11 @@ def test_probe_of_this_machine():
     assert ("The gluon tier is unavailable" in result.stderr) == (BEST_TIER != "gluon")
 
 
+def test_reports_give_the_version_of_the_code_that_runs(monkeypatch):
+    monkeypatch.setattr(probe.metadata, "distributions", lambda name: [])
+    assert probe.versions()["gluon-cholesky"] == dispatch.__version__
+
+
 def test_probe_reports_a_kernel_that_does_not_fit(monkeypatch, capsys):
     device = Capabilities("cuda", "sm_120", triton=(3, 6))
     jobs = distinct_jobs([next(one_of_each(torch.device("meta"), device))], device)
