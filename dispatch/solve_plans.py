@@ -119,7 +119,8 @@ def factor_first(record: Record, system: System, device: Capabilities) -> Plan:
 
         def log_determinant(A: torch.Tensor) -> Results:
             L, info = factor(A, None, None, None)
-            return L.diagonal(dim1=-2, dim2=-1).real.log().sum(-1).mul_(2), info, L
+            half = L.diagonal(0, -2, -1).real.log().sum(-1)
+            return half.add_(half), info, L  # `mul_(2)` would first make a tensor of the 2
 
         return Plan(replace(record, kernels=factoring.kernels, config=factoring.config), log_determinant)
 
