@@ -1,9 +1,4 @@
-"""Whether a kernel may simply read and write a tensor's memory, or torch's dispatcher has to see the call.
-
-Also the quick ways to read a few values of a tensor for which it may.
-"""
-
-from typing import Any
+"""Whether a kernel may simply read and write a tensor's memory, or torch's dispatcher has to see the call."""
 
 import torch
 from torch.autograd import forward_ad
@@ -20,7 +15,6 @@ from dispatch.internals import (
 )
 
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
-FEW_VALUES = 128  # up to here Python looks through them faster than torch starts a reduction
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -49,16 +43,3 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 def are_final(*tensors: torch.Tensor) -> bool:
     """Whether they are plain, and nothing computed from them will be differentiated."""
     return all(is_plain(tensor) and not is_tracked(tensor) for tensor in tensors)
-
-
-def listed(tensor: torch.Tensor) -> list[Any]:
-    """`tensor.flatten().tolist()`, with one call of torch fewer."""
-    values: list[Any] = [tensor.tolist()]
-    for _ in range(tensor.dim()):
-        values = values[0] if len(values) == 1 else [value for row in values for value in row]
-    return values
-
-
-def any_nonzero(tensor: torch.Tensor) -> bool:
-    """Synchronises."""
-    return any(listed(tensor)) if tensor.numel() <= FEW_VALUES else bool(tensor.any())

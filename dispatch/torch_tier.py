@@ -9,11 +9,12 @@ import torch
 
 from dispatch.program import Results, Sizes
 from dispatch.ragged import BAD_SIZE, is_bad, within
-from dispatch.tensors import FEW_VALUES, any_nonzero, listed
 
 # The root of a pivot that is finite, positive and normal lies between these.
 ROOT_RANGES = {real: (torch.finfo(real).tiny ** 0.5, torch.finfo(real).max) for real in (torch.float32, torch.float64)}
-FEW_ENTRIES = 1 << 12  # up to here a call's time depends on how many operations it makes, and hardly on their size
+FEW_ENTRIES = 1 << 12  # up to here a call on a GPU takes as long as its launches
+LEAST_IN_PLACE = 128  # from this order on, a CPU copies all of A faster than torch copies its triangle
+FEW_PIVOTS = 128  # up to here Python compares them faster than torch
 
 
 class Bypass(threading.local):
@@ -53,7 +54,7 @@ def factor_whole(A: torch.Tensor, upper: bool) -> Results:
 
     That holds for complex A too: Aᵀ = Uᴴ U gives A = Uᵀ (Uᵀ)ᴴ.
     """
-    if A.is_cpu and not upper and A.numel() > FEW_ENTRIES:  # a plain copy is faster than torch's copy of a triangle
+    if A.is_cpu and not upper and A.shape[-1] >= LEAST_IN_PLACE:
         factor = A.clone(memory_format=torch.contiguous_format)
         stopped_at = A.new_empty(A.shape[:-2], dtype=torch.int32)
         U = factor.mT  # torch skips its own copy only if it is given the same object twice
@@ -91,9 +92,19 @@ def first_bad_pivot(factor: torch.Tensor, stopped_at: torch.Tensor) -> torch.Ten
 def all_passed(roots: torch.Tensor, stopped_at: torch.Tensor) -> bool:
     """Reads the values, which on a GPU would synchronise."""
     least, _ = ROOT_RANGES[roots.dtype]
-    values = listed(roots) if roots.numel() <= FEW_VALUES else [each.item() for each in roots.contiguous().aminmax()]
+    if roots.numel() > FEW_PIVOTS:
+        roots, stopped_at = torch.stack(roots.contiguous().aminmax()), stopped_at.count_nonzero()
+    values = listed(roots)
     # Roots are too small for their sum to overflow, so it is finite unless one of them is infinite or NaN.
-    return math.isfinite(sum(values)) and min(values) >= least and not any_nonzero(stopped_at)
+    return math.isfinite(sum(values)) and min(values) >= least and not any(listed(stopped_at))
+
+
+def listed(tensor: torch.Tensor) -> list[Any]:
+    """`tensor.flatten().tolist()`, with one call of torch fewer."""
+    values: list[Any] = [tensor.tolist()]
+    for _ in range(tensor.dim()):
+        values = values[0] if len(values) == 1 else [value for row in values for value in row]
+    return values
 
 
 def adjoint(matrices: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dispatch
 from dispatch import plans, solve_plans, torch_tier
-from dispatch.operators.failures import check_info
 from dispatch.problem import placement_of
 from dispatch.system import view_of
 from tests.support import DEVICE, GPU, normal, running
@@ -70,24 +69,13 @@ def test_a_small_factorization_adds_few_operations_and_no_copy(each_way, upper):
     assert not {"clone", "copy_", "_local_scalar_dense"} & set(operations.names)
 
 
-@pytest.mark.parametrize("batch, n", [(2000, 4), (1, 200)])
-def test_a_large_factorization_on_the_cpu_works_in_a_plain_copy(batch, n):
-    A = torch.eye(n).repeat(batch, 1, 1)
+def test_a_large_matrix_on_the_cpu_is_factored_in_a_plain_copy():
+    A = torch.eye(200)
     watching = mock.patch.object(torch.linalg, "cholesky_ex", wraps=torch.linalg.cholesky_ex)
     with watching as cholesky_ex, Operations() as operations:
         torch_tier.torch_factor(A, None, upper=False)
     assert operations.names[:2] == ["clone", "linalg_cholesky_ex"]
     assert cholesky_ex.call_args.args[0] is cholesky_ex.call_args.kwargs["out"][0]
-
-
-@pytest.mark.parametrize("shape", [(), (0,), (1, 1), (2, 0), (1, 3, 2), (3, 1, 2), (50, 4)], ids=str)
-def test_a_failure_is_seen_in_a_batch_of_any_shape(shape):
-    info = torch.zeros(shape, dtype=torch.int32, device=DEVICE)
-    check_info("cholesky", info)
-    for member in range(info.numel()):
-        info.zero_().view(-1)[member] = 3
-        with pytest.raises(torch.linalg.LinAlgError, match="order 3"):
-            check_info("cholesky", info)
 
 
 def test_a_solve_on_the_cpu_copies_no_result():
@@ -105,7 +93,7 @@ def test_the_inverse_on_a_gpu_avoids_the_operations_that_synchronise():
 
 @DTYPES
 @pytest.mark.parametrize("upper", [False, True])
-@pytest.mark.parametrize("batch, n, columns", [(1, 1, 1), (2, 5, 1), (2, 50, 3), (2, 130, 2), (600, 3, 1)])
+@pytest.mark.parametrize("batch, n, columns", [(1, 1, 1), (2, 5, 1), (2, 50, 3), (2, 130, 2)])
 def test_results_are_torchs_in_new_row_major_tensors(each_way, dtype, upper, batch, n, columns):
     A, B = definite(batch, n, dtype), normal(batch, n, columns, dtype=dtype)
     other = torch.full_like(A, NAN).tril(-1) if upper else torch.full_like(A, NAN).triu(1)

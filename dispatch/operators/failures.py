@@ -14,14 +14,14 @@ import torch
 from dispatch.operators.registry import LIBRARY, Tensor
 from dispatch.ragged import BAD_SIZE
 from dispatch.sharded import is_sharded, whole_if_any
-from dispatch.tensors import any_nonzero, is_plain
+from dispatch.tensors import is_plain
 
 OPERATORS = torch.ops.gluon_cholesky
 
 
 def check_info(op: str, info: Tensor) -> None:
     """Synchronises."""
-    if not info.is_meta and any_nonzero(info):
+    if not info.is_meta and info.any():
         raise error_for(op, *find_failure(info))
 
 
