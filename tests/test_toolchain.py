@@ -247,6 +247,17 @@ def test_a_chained_kernel_waits_before_it_touches_global_memory(seen, kernel):
     assert next(each for each in touching if "cvta" not in each) == {"griddepcontrol", "wait"}
 
 
+def test_a_proxy_fence_stands_between_the_wait_and_the_first_tma_copy(seen):
+    """The copy engine reads what the previous launch wrote with ordinary stores."""
+    kinds = {
+        "wait": {"griddepcontrol", "wait"},
+        "fence": {"fence", "proxy", "async", "global"},
+        "copy": {"cp", "tensor"},
+    }
+    order = [name for each in instructions(seen, "hopper_update") for name, kind in kinds.items() if kind <= each]
+    assert order[:3] == ["wait", "fence", "copy"]
+
+
 @pytest.mark.parametrize("kernel", WAITING)
 def test_programs_talk_through_strong_operations_of_the_whole_gpu(seen, kernel):
     accesses = [each for each in instructions(seen, kernel) if "global" in each]
