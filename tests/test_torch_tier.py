@@ -69,6 +69,15 @@ def test_a_small_factorization_adds_few_operations_and_no_copy(each_way, upper):
     assert not {"clone", "copy_", "_local_scalar_dense"} & set(operations.names)
 
 
+def test_a_large_matrix_on_the_cpu_is_factored_in_a_plain_copy():
+    A = torch.eye(200)
+    watching = mock.patch.object(torch.linalg, "cholesky_ex", wraps=torch.linalg.cholesky_ex)
+    with watching as cholesky_ex, Operations() as operations:
+        torch_tier.torch_factor(A, None, upper=False)
+    assert operations.names[:2] == ["clone", "linalg_cholesky_ex"]
+    assert cholesky_ex.call_args.args[0] is cholesky_ex.call_args.kwargs["out"][0]
+
+
 def test_a_solve_on_the_cpu_copies_no_result():
     L, B = torch.eye(4).repeat(3, 1, 1), torch.ones(3, 4, 2)
     assert operations_of("solve_triangular", L, B, False, True, False) == ["linalg_solve_triangular"]
