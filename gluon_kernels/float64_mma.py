@@ -79,16 +79,16 @@ def wide_mma(a: gl.tensor, b: gl.tensor, total: gl.tensor) -> gl.tensor:
 
     halves = gl.split(gl.permute(gl.reshape(a, [2, M // 16, 8, 4, 4]), [1, 2, 4, 3, 0]))
     upper, lower = in_four(halves[0]), in_four(halves[1])
-    left = (upper[0], lower[0], upper[1], lower[1], upper[2], lower[2], upper[3], lower[3])
-    left = [gl.convert_layout(part, gl.SliceLayout(2, LANES), assert_trivial=True)[:, :, None, :] for part in left]
-    right = in_four(gl.permute(gl.reshape(b, [4, 4, N // 8, 8]), [3, 2, 1, 0]))
-    right = [gl.convert_layout(part, gl.SliceLayout(0, LANES), assert_trivial=True)[None, :, :, :] for part in right]
+    of_a = (upper[0], lower[0], upper[1], lower[1], upper[2], lower[2], upper[3], lower[3])
+    of_b = in_four(gl.permute(gl.reshape(b, [4, 4, N // 8, 8]), [3, 2, 1, 0]))
+    left = [gl.convert_layout(part, gl.SliceLayout(2, LANES), assert_trivial=True)[:, :, None, :] for part in of_a]
+    right = [gl.convert_layout(part, gl.SliceLayout(0, LANES), assert_trivial=True)[None, :, :, :] for part in of_b]
 
     d0, d1, d2, d3 = gl.inline_asm_elementwise(
         "mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64 "
         "{$0,$1,$2,$3}, {$4,$5,$6,$7,$8,$9,$10,$11}, {$12,$13,$14,$15}, {$16,$17,$18,$19};",
         "=d,=d,=d,=d,d,d,d,d,d,d,d,d,d,d,d,d,d,d,d,d",
-        left + right + (c0, c1, c2, c3), (gl.float64, gl.float64, gl.float64, gl.float64), False, 1,
+        left + right + [c0, c1, c2, c3], (gl.float64, gl.float64, gl.float64, gl.float64), False, 1,
     )  # fmt: skip
     joined = gl.permute(gl.join(gl.join(d0, d2), gl.join(d1, d3)), [4, 0, 1, 2, 3, 5])
     return gl.convert_layout(gl.reshape(joined, [M, N]), total.type.layout, assert_trivial=True)

@@ -85,7 +85,7 @@ def multiply_steps(
         a_ik, b_jk = stage_of(buffers, step)
         product = slab_product(a_ik, b_jk, slab, owed)
         mbarrier.arrive(drained.index(step % STAGES))
-        total, owed = compensated(total, product)
+        total, owed = compensated(total, product)  # which subtracts, so `total` is minus the product
     store_part(SOURCE, source, C, c, task, slab * SLAB, total * -SCALE, PART)
 
 

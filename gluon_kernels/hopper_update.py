@@ -29,6 +29,7 @@ from gluon_kernels.long_sums import between_runs, end_of_run, new_leading, plan_
 from gluon_kernels.prepare import Scratch
 from gluon_kernels.products import TILE, parts_for
 from gluon_kernels.ragged import size_of
+from gluon_kernels.registers import replaced
 from gluon_kernels.scales import load_scaled, store_unscaled
 from gluon_kernels.steps import ROW_BYTES, new_ring, operand_at, step_rows, tiles_a_step
 from gluon_kernels.strided import Operands, Strides, coalesced
@@ -133,7 +134,7 @@ def multiply_steps(
     for step in range(steps):
         if PRECISION == "full" and begin + step == due:
             for slab in gl.static_range(SLABS):
-                totals = totals[1:] + (between_runs(totals[0], leading[slab], runs, due),)
+                totals = replaced(totals, slab, between_runs(totals[slab], leading[slab], runs, due))
             due = end_of_run(runs, due)
         stage = step % STAGES
         mbarrier.wait(filled.index(stage), step // STAGES % 2)

@@ -21,7 +21,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.long_sums import zeros_like
-from gluon_kernels.registers import BY_LANE, BY_ROW, as_rows, by_row, column_of, from_lane, side_by_side
+from gluon_kernels.registers import BY_LANE, BY_ROW, as_rows, by_row, column_of, from_lane, replaced, side_by_side
 from gluon_kernels.roots import over_root, root, rsqrt
 
 STRIP = gl.constexpr(4)  # columns that are factored between two exchanges
@@ -82,35 +82,33 @@ def plus_products(total: gl.tensor, columns: gl.tuple, rows: gl.tuple) -> gl.ten
 
 
 @gluon.jit
-def minus_strip(levels: gl.tuple, strip: gl.tuple, rows: gl.tuple, first: gl.constexpr) -> gl.tuple:
-    """Subtract the strip that starts at column `first`, from a block that is held as two `levels`: block - group.
+def minus_strip(block: gl.tensor, group: gl.tensor, strip: gl.tuple, rows: gl.tuple, first: gl.constexpr) -> gl.tuple:
+    """Subtract the strip that starts at column `first` from entries that are held in two parts, as block - group.
 
-    Returns the block from which to take the next strip, and the levels for the later ones. The next strip is spared
-    the group, which would lengthen the way to its pivots. A narrow block can afford every rounding.
+    Returns the entries from which to take the next strip, and then the two parts for the later ones. The next strip
+    is spared the group, which would lengthen the way to its pivots. A narrow block can afford every rounding.
     """
-    block, group = levels
     upcoming = minus_products(block - group, strip, rows)
     if block.shape[1] <= SUMMED:
-        return upcoming, (upcoming, group)
+        return upcoming, upcoming, group
     elif (first + STRIP) % SUMMED == 0:
-        return upcoming, (block - plus_products(group, strip, rows), zeros_like(group))
+        return upcoming, block - plus_products(group, strip, rows), zeros_like(group)
     else:
-        return upcoming, (block, plus_products(group, strip, rows))
+        return upcoming, block, plus_products(group, strip, rows)
 
 
 @gluon.jit
 def minus_block_column(blocks: gl.tuple, strips: gl.tuple) -> gl.tuple:
     """A22 := A22 - L21 L21ᵀ, as one group. `strips[s][r]` has the four columns of strip s in block row r of L21."""
-    updated = [() for _ in blocks]
     for c in gl.static_range(len(blocks)):
-        groups = [zeros_like(block_row[c]) for block_row in blocks[c:]]
+        groups = [zeros_like(block_row[0]) for block_row in blocks]
         for s in gl.static_range(len(strips)):
             rows = as_rows(strips[s][c], blocks[0][0].shape[1])
             for r in gl.static_range(c, len(blocks)):
-                groups = groups[1:] + (plus_products(groups[0], strips[s][r], rows),)
+                groups = replaced(groups, r, plus_products(groups[r], strips[s][r], rows))
         for r in gl.static_range(c, len(blocks)):
-            updated = updated[:r] + (updated[r] + (blocks[r][c] - groups[r - c],),) + updated[r + 1 :]
-    return updated
+            blocks = blocks[:r] + (replaced(blocks[r], c, blocks[r][c] - groups[r]),) + blocks[r + 1 :]
+    return blocks
 
 
 @gluon.jit
@@ -123,19 +121,22 @@ def factor_block_column(blocks: gl.tuple, EXACT: gl.constexpr) -> gl.tuple:
     GROUP: gl.constexpr = blocks[0][0].shape[1]
     lane = gl.arange(0, 32, BY_LANE) % GROUP
     pivots = gl.full([32], 0, blocks[0][0].dtype, BY_LANE)
-    states = [(block_row[0], (block_row[0], zeros_like(block_row[0]))) for block_row in blocks]  # see `minus_strip`
+    upcoming = [block_row[0] for block_row in blocks]
+    later, groups = upcoming, [zeros_like(block) for block in upcoming]  # see `minus_strip`
     strips: gl.tuple = ()
     for first in gl.static_range(0, GROUP, STRIP):
         own: gl.tuple = ()
         for k in gl.static_range(first, first + STRIP):
-            own += ([column_of(state[0], k) for state in states],)
+            own += ([column_of(block, k) for block in upcoming],)
         corner = [[from_lane(column[0], first + row, GROUP) for row in (0, 1, 2, 3)] for column in own]
         columns, strip_pivots = factor_strip(corner, own, EXACT)
         rows = as_rows([column[0] for column in columns], GROUP)
         strip: gl.tuple = ()
         for r in gl.static_range(len(blocks)):
             strip += ([column[r] for column in columns],)
-            states = states[1:] + (minus_strip(states[0][1], strip[r], rows, first),)
+            parts = minus_strip(later[r], groups[r], strip[r], rows, first)
+            upcoming = replaced(upcoming, r, parts[0])
+            later, groups = replaced(later, r, parts[1]), replaced(groups, r, parts[2])
         strips += (strip,)
         pivots = with_pivots(pivots, strip_pivots, lane, first)
 

@@ -23,6 +23,12 @@ def swizzled(dtype: gl.dtype, by_column: bool) -> gl.SwizzledSharedLayout:
 
 
 @gluon.jit
+def replaced(items: gl.tuple, i: gl.constexpr, item: gl.tensor) -> gl.tuple:
+    """`items[i] = item`, which Gluon's tuples do not have. On Triton 3.6 it fails for tuples of tuples."""
+    return items[:i] + (item,) + items[i + 1 :]
+
+
+@gluon.jit
 def column_of(block: gl.tensor, k: gl.constexpr) -> gl.tensor:
     """Column k, found by halving the block until one is left. Emits no instruction."""
     height: gl.constexpr = block.shape[0]

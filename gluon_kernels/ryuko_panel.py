@@ -166,7 +166,7 @@ def ryuko_panel(
         else:
             solved = solve_rows(unsolved, transposed)
 
-    l_ij = new_operand(dtype, TILE, PARTS)
+    l_ij = new_operand(dtype, TILE, PARTS)  # only now, so that it can take the ring's place in shared memory
     if j >= first:
         split_into(l_ij, solved)
         if owns_diagonal:

@@ -65,7 +65,7 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
     lane = gl.arange(0, HEIGHT, gl.SliceLayout(1, by_row(HEIGHT))) % TILE
     pivots = column_of(block, 0)
     columns: gl.tuple = ()
-    levels = (block, zeros_like(block))  # see `minus_strip`
+    later, group = block, zeros_like(block)  # see `minus_strip`
     offer(corners[0], four_columns(block, 0))
     corner = [four_columns(row, 0) for row in from_warp(corners[0], c)]
     for after in gl.static_range(STRIP, TILE + 1, STRIP):
@@ -73,12 +73,12 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
         parts, strip_pivots = factor_strip(corner, own, EXACT=False)
         strip = [column[0] for column in parts]
         if after < TILE:
-            offer(corners[after // STRIP % 2], four_columns(levels[0] - levels[1], after))
+            offer(corners[after // STRIP % 2], four_columns(later - group, after))
             offer(strips[after // STRIP % 2], strip)
             corner = [four_columns(row, after) for row in from_warp(corners[after // STRIP % 2], c)]
             multipliers = from_warp(strips[after // STRIP % 2], c)
             corner = corner_minus_strip(corner, [four_columns(row, after) for row in multipliers])
-            block, levels = minus_strip(levels, strip, multipliers, after - STRIP)
+            block, later, group = minus_strip(later, group, strip, multipliers, after - STRIP)
         columns += strip
         pivots = with_pivots(pivots, strip_pivots, lane, after - STRIP)
     return side_by_side([column[:, None] for column in columns]), pivots

@@ -97,15 +97,13 @@ def tile_product(
         a_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, a.lines_are_columns))
         b_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, b.lines_are_columns))
         total = gl.full([SIZE, SIZE], 0, dtype, mma_layout(dtype, 2, 4))
-        owed = zeros_like(total)
-        steps = gl.cdiv(end - begin, DEPTH)
+        owed, steps = zeros_like(total), gl.cdiv(end - begin, DEPTH)
         for step in range(1 - STAGES, steps):
             async_copy.wait_group(STAGES - 2)
             barrier()  # this step has arrived for every warp, and no warp still reads the stage that is refilled next
             ahead = step + STAGES - 1
-            if (
-                ahead < steps
-            ):  # a mirrored product is of a triangle, whose largest terms come first and are best added last
+            if ahead < steps:
+                # An inverse's largest terms come first. Going backwards spares the others being rounded beside them.
                 k = begin + (steps - 1 - ahead if PART == "mirrored" else ahead) * DEPTH
                 request(a_ring.index(ahead % STAGES), A, a, member, top, k, height, end)
                 request(b_ring.index(ahead % STAGES), B, b, member, left, k, width, end)
@@ -115,6 +113,7 @@ def tile_product(
                 if dtype == gl.float64:  # no room for a second tile, so the tensor cores keep the sum
                     total = unscaled_product(a_ik, b_jk, total)
                 else:
+                    # This subtracts, so `total` is minus the product.
                     total, owed = compensated(total, unscaled_product(a_ik, b_jk, owed))
         store_part(SOURCE, source, C, c, task, 0, total * (SCALE if dtype == gl.float64 else -SCALE), PART)
 

@@ -24,11 +24,10 @@ def locate(
     """
     layout: gl.constexpr = coalesced(HEIGHT, WIDTH, strides.lines_are_columns, strides.vector, gl.num_warps())
     rows, columns = indices(HEIGHT, WIDTH, layout)
+    APART: gl.constexpr = reach_of(layout, 1 if strides.lines_are_columns else 0)
     if strides.lines_are_columns:
-        APART: gl.constexpr = reach_of(layout, 1)
         height, left, columns = whole_vectors(height, strides), left + columns % APART, columns // APART * APART
     else:
-        APART: gl.constexpr = reach_of(layout, 0)
         width, top, rows = whole_vectors(width, strides), top + rows % APART, rows // APART * APART
     start = BASE + offsets(strides, member, top, left)
     return start + offsets(strides, gl.to_tensor(0), rows, columns), (rows < height - top) & (columns < width - left)

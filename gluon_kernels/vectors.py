@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.long_sums import zeros_like
-from gluon_kernels.registers import BY_ROW, column_of
+from gluon_kernels.registers import BY_ROW, column_of, replaced
 from gluon_kernels.strided import Strides, indices, offsets
 
 
@@ -39,17 +39,14 @@ def substitute(blocks: gl.tuple, reciprocals: gl.tuple, values: gl.tuple, UPPER:
     GROUP: gl.constexpr = blocks[0][0].shape[1]
     lanes, columns = indices(32, values[0].shape[1], BY_ROW)
     first_lane, row = (lanes & -GROUP) + 0 * columns, lanes % GROUP
-    solved: gl.tuple = ()
     for c in gl.static_range(len(blocks)):
-        own, groups = values[0], [zeros_like(each) for each in values[1:]]
+        own, groups = values[c], [zeros_like(each) for each in values]
         for k in gl.static_range(GROUP - 1 if UPPER else 0, -1 if UPPER else GROUP, -1 if UPPER else 1):
             x_k = gl.gather(own * reciprocals[c][:, None], first_lane + k, 0)
             own = gl.where(row < k if UPPER else row > k, own - column_of(blocks[c][c], k)[:, None] * x_k, own)
             for r in gl.static_range(c + 1, len(blocks)):
-                groups = groups[1:] + (groups[0] + column_of(blocks[r][c], k)[:, None] * x_k,)
-        solved += (own * reciprocals[c][:, None],)
-        later: gl.tuple = ()
-        for r in gl.static_range(len(groups)):
-            later += (values[r + 1] - groups[r],)
-        values = later
-    return solved
+                groups = replaced(groups, r, groups[r] + column_of(blocks[r][c], k)[:, None] * x_k)
+        values = replaced(values, c, own * reciprocals[c][:, None])
+        for r in gl.static_range(c + 1, len(blocks)):
+            values = replaced(values, r, values[r] - groups[r])
+    return values
