@@ -133,15 +133,29 @@ def test_derivatives_are_those_of_the_copies(tier, n, own, batch):
 
 @BATCHES
 @pytest.mark.parametrize("name", ["solve", "refined_solve", "logdet"])
-def test_a_tracer_knows_the_strides_of_the_kept_factor(name, own, batch):
-    A, B = expanded(own, batch, 68), normal(*batch, 68, 1, dtype=F64)
+@pytest.mark.parametrize("mode", ["plain", "gradient", "inference"])
+def test_an_operator_returns_a_contiguous_factor(mode, name, own, batch):
+    """Code that was compiled under 0.1.0 asserts these strides, and Inductor's cache outlives an upgrade."""
+    A, B = expanded(own, batch, 68).requires_grad_(mode == "gradient"), normal(*batch, 68, 1, dtype=F64)
     operator = getattr(torch.ops.gluon_cholesky, name).default
     arguments = (A, None) if name == "logdet" else (A, B, "solve", None)
-    with torch._subclasses.FakeTensorMode() as mode:
-        fakes = operator(*(mode.from_tensor(each) if torch.is_tensor(each) else each for each in arguments))
-    results = operator(*arguments)
+    with torch._subclasses.FakeTensorMode() as faking:
+        fakes = operator(*(faking.from_tensor(each) if torch.is_tensor(each) else each for each in arguments))
+    with running("torch"), torch.inference_mode(mode == "inference"), counting_factors(68) as counts:
+        results = operator(*arguments)
+    assert counts == [torch.Size(own).numel()]
     assert [(each.shape, each.stride()) for each in results] == [(each.shape, each.stride()) for each in fakes]
-    assert results[2].untyped_storage().nbytes() == torch.Size(own).numel() * 68 * 68 * 8
+    assert results[2].stride() == torch.empty(A.shape).stride()
+    torch.testing.assert_close(results[2], torch.linalg.cholesky(A))
+
+
+@BATCHES
+def test_an_eager_call_keeps_only_the_distinct_factors(own, batch):
+    A, B = expanded(own, batch, 68).requires_grad_(), normal(*batch, 68, 1, dtype=F64)
+    with running("torch"):
+        results = dispatch.solve(A, B), dispatch.solve(A, B, precision="fast"), dispatch.logdet(A)
+    for result in results:
+        assert result.grad_fn.saved_tensors[-1].untyped_storage().nbytes() == torch.Size(own).numel() * 68 * 68 * 8
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

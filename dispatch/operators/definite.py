@@ -3,8 +3,6 @@
 Besides `info`, each operator returns the factor of a large A, which spares the backward pass a second factorization.
 """
 
-from typing import Any
-
 import torch
 
 from dispatch.checks import check_system
@@ -32,10 +30,11 @@ def serves(L: Tensor, A: Tensor) -> bool:
 
 
 class Definite(Operation):
-    @classmethod
-    def fake(cls, *arguments: Any) -> Any:
-        result, info, L = super().fake(*arguments)
-        return result, info, kept_factor.fake_factor(arguments[0]) if L.shape[-1] > 0 else L
+    @staticmethod
+    def as_declared(results: Results) -> Results:
+        """Compiled code asserts the factor's strides, and Inductor's disk cache keeps such code across our releases."""
+        result, info, L = results
+        return result, info, L.contiguous()
 
 
 class Solve(Definite):

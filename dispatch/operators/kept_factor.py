@@ -1,5 +1,7 @@
 """The last result of `solve`, `refined_solve` and `logdet`: A's factor for the backward pass, or 0 x 0 matrices.
 
+An eager call keeps a factor that is expanded wherever A is. Through torch.ops it is always contiguous.
+
 A saved graph has that shape built in, and has chosen its backward pass by it. So the numbers here are a file format.
 They began as copies of tuning numbers, but must stay as they are when those change.
 """
@@ -53,12 +55,3 @@ def with_kept_factor(results: Sequence[Tensor], A: Tensor, kept: bool, tier: str
         distinct = without_repeats(A)
         L, _ = plan_new(distinct, None, ("cholesky_ex", False, "full", tier)).run(distinct, None, None, None)
     return result, info, L if L.shape == A.shape else L.expand(A.shape)
-
-
-def fake_factor(A: Tensor) -> Tensor:
-    """Has the strides of a kept factor, which is expanded wherever A is."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
-    pairs = zip(A.shape[:-2], A.stride(), strict=False)
-    batch = [1 if statically_known_true(stride == 0) else size for size, stride in pairs]
-    return A.new_empty((*batch, *A.shape[-2:])).expand(A.shape)

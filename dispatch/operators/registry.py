@@ -66,6 +66,11 @@ class Operation(torch.autograd.Function):
         results = tuple(arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in cls.shapes(*arguments))
         return results if len(results) > 1 else results[0]
 
+    @staticmethod
+    def as_declared(results: Any) -> Any:
+        """`compute`'s results with the strides of `fake`, which only callers of the operator itself rely on."""
+        return results
+
     @classmethod
     def setup_context(cls, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         operands, results = inputs[: cls.operands], output if isinstance(output, tuple) else (output,)
@@ -118,7 +123,7 @@ def register(operation: type[Operation]) -> Callable[..., Any]:
     tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
     name = LIBRARY.define(operation.schema, tags=tags + [torch.Tag.cudagraph_unsafe] * operation.synchronises)
     operator = operation.operator = getattr(torch.ops.gluon_cholesky, name).default
-    compute, count = operation.compute, operation.operands
+    compute, as_declared, count = operation.compute, operation.as_declared, operation.operands
     compute_untracked = getattr(operation, "compute_untracked", compute)
 
     # What `Function.apply` adds is for `torch.func`, and takes as long as a launch.
@@ -141,7 +146,7 @@ def register(operation: type[Operation]) -> Callable[..., Any]:
 
     def with_autograd(*arguments: Any) -> Any:
         tracked = any(each is not None and (is_tracked(each) or has_tangent(each)) for each in arguments[:count])
-        return operation.apply(*arguments) if tracked else forward(*arguments)
+        return as_declared(operation.apply(*arguments) if tracked else forward(*arguments))
 
     def under_transform(*arguments: Any) -> Any:
         operation.shapes(*arguments)  # below `vmap` a batch of vectors would pass for a matrix
@@ -149,7 +154,7 @@ def register(operation: type[Operation]) -> Callable[..., Any]:
 
     operation.forward = staticmethod(forward)  # type: ignore[method-assign]
     operation.call = staticmethod(call)
-    LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, lambda *arguments: as_declared(compute(*arguments)), "CompositeExplicitAutograd")
     LIBRARY.impl(name, with_autograd, "Autograd")
     # `torch.func` handles a Function only from outside its own layers, which begin at this key.
     LIBRARY.impl(name, under_transform, "FuncTorchDynamicLayerFrontMode")
