@@ -95,6 +95,8 @@ def on_torch(record: Record, system: System) -> Plan:
     if system.op not in TORCH_FUNCTIONS:  # a derivative, which is then left to its formula
         return Plan(record, lambda *_: ())
     (name, function), shape = TORCH_FUNCTIONS[system.op], shape_of(system)
+    if system.op == "cholesky_inverse" and system.device.type != "cpu":  # there it is a solve with the identity
+        name, _ = TORCH_FUNCTIONS["cholesky_solve"]
     if shape.numel() == 0:
         return Plan(record, lambda first, *rest: (first.new_empty(shape) if rest[-1] is None else rest[-1],))
     if folding := folding_for(system, shape, "torch"):

@@ -91,6 +91,17 @@ def test_solves_do_not_synchronise_and_replay_with_new_data(route):
         assert_replays(solves, lambda seed: route.system(seed=seed))
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_the_inverse_on_the_torch_tier_does_not_synchronise(batch):
+    L = 2 * torch.eye(20, device=DEVICE).repeat(batch, 1, 1)
+    with running("torch") as records:
+        dispatch.cholesky_inverse(L)  # torch's libraries start up
+        with no_synchronising():
+            Z = dispatch.cholesky_inverse(L)
+    torch.testing.assert_close(Z, L / 8)
+    assert [kernel.name for kernel in records[-1].kernels] == ["linalg.solve_triangular"]
+
+
 def info_for(A):
     return A.new_empty(A.shape[:-2], dtype=torch.int32)
 

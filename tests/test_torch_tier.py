@@ -85,6 +85,17 @@ def test_a_solve_on_the_cpu_copies_no_result():
     assert not {"clone", "copy_", "masked_fill"} & {*operations_of("cholesky_inverse", L, None, False)}
 
 
+@pytest.mark.parametrize("device, name", [("cpu", "cholesky_inverse"), ("meta", "linalg.solve_triangular")])
+def test_the_record_of_an_inverse_names_what_ran(device, name):
+    """Every device but the CPU takes the way of a GPU."""
+    L = torch.eye(4, device=device)
+    record, run = solve_plans.plan_for("cholesky_inverse", view_of(L), None, None, (False,), "torch")
+    with Operations() as operations:
+        run(L, None)
+    assert [kernel.name for kernel in record.kernels] == [name]
+    assert name.replace(".", "_") in operations.names
+
+
 def test_the_inverse_on_a_gpu_avoids_the_operations_that_synchronise():
     with as_on_a_gpu():
         names = operations_of("cholesky_inverse", torch.eye(4, device=DEVICE), None, False)
