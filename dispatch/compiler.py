@@ -10,6 +10,7 @@ import ast
 import contextlib
 import functools
 import logging
+import math
 import os
 import re
 import subprocess
@@ -141,7 +142,7 @@ def compile_variant(variant: Variant, device: Capabilities) -> CompiledKernel:
 # Both by variant and GPU, since a kernel that has been loaded belongs to one GPU.
 _compiled: Once[CompiledKernel] = Once()
 _loaded: Once[CompiledKernel] = Once()
-# Triton 3.6 builds a launcher in C for each kernel. Once that has failed, compiling more kernels only wastes time.
+# Triton 3.6 builds a launcher in C for each kernel. With no compiler for that, compiling more kernels wastes time.
 _no_c_compiler: TierFailure | None = None
 
 
@@ -176,7 +177,7 @@ def load_code(kernel: CompiledKernel, device: torch.device) -> CompiledKernel:
         except Exception as error:  # Triton raises many types, from the C compiler to the driver
             if "out of memory" in str(error):  # no tier could run without the GPU's memory
                 raise torch.OutOfMemoryError(f"cannot load a kernel: {error}. Free some GPU memory.") from error
-            if failure := toolchain.c_compiler_failure(error):
+            if (failure := toolchain.c_compiler_failure(error)) and failure.retry_at == math.inf:
                 _no_c_compiler = replace(failure)
             raise failure or failure_from(error, "a kernel failed to load", SEE_THE_PROBE) from error
     return kernel

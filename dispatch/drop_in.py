@@ -16,20 +16,22 @@ import torch
 
 from dispatch import plans, records, solve_plans
 from dispatch.checks import DTYPES
-from dispatch.execution import Options, explain_call, factor_in_pieces, plan_into
+from dispatch.execution import Options, explain_call, factor_in_pieces, pieces, plan_into, plan_new
 from dispatch.internals import unregister
 from dispatch.operators.failures import check_info
 from dispatch.outputs import deliver, may_overlap_itself, overlap, takes_solution
 from dispatch.problem import ALIGNMENT, Placement, placement_of
 from dispatch.program import Results
-from dispatch.selection import Plan, retry_if_due
+from dispatch.selection import Plan, retry_if_due, retry_time
 from dispatch.system import System, View, view_of
 from dispatch.tiers import pinned_tier
 from dispatch.torch_tier import torchs_own
 
 Tensor = torch.Tensor
 Fields = tuple[Any, ...]  # of a `View`
-Planned = Plan | None  # None for a call that only torch can answer, or refuse
+# None for a call that only torch can answer, or refuse. Torch's own kernel serves a plan of the torch tier too, so that
+# plan's runner is never run. It is left as `select` made it, since it knows when a faster tier is due another try.
+Planned = Plan | None
 Key = tuple[str, Fields, Fields | None, tuple[bool, ...]]  # the operation, its matrix, B and its options
 Call = tuple[Key | None, tuple[Tensor, ...]]  # and a runner's inputs
 
@@ -93,6 +95,8 @@ def plan_for(op: str, first: Fields, second: Fields | None, options: tuple[bool,
         record, run = plans.plan_for(op, *first[:3], first[3:], out, *options, "full", tier)
     else:
         record, run = solve_plans.plan_for(op, first, second, out, options, tier)
+    if record.tier == "torch":
+        return Plan(record, run)
     return Plan(record, lambda *inputs: run(*inputs, inputs[0].new_empty_strided(shape, out[0]), *rest))
 
 
@@ -124,6 +128,8 @@ def plan_for_outs(key: Key, inputs: tuple[Tensor, ...], out: Tensor, *info: Tens
             return solve_plans.plan_for(op, key[1], key[2], placement_of(out), options, tier)
     plan = plan_for(*key, tier)
     assert plan is not None
+    if plan.record.tier == "torch":
+        return plan
     return Plan(plan.record, lambda *_: tuple(map(deliver, plan.run(*inputs), (out, *info))))
 
 
@@ -131,6 +137,10 @@ def plan_to_factor(A: Tensor, L: Tensor, options: Options) -> Plan:
     """Like torch, and unlike a direct call, it takes an `info` that lies anywhere."""
     in_pieces = functools.partial(factor_in_pieces, options=options)
     record, factor = plan_into(A, None, L, options) or (explain_call(A, None, L, options), in_pieces)
+    if record.tier == "torch":
+        if factor is in_pieces:
+            factor = min((plan_new(A[cut], None, options).run for cut in pieces(A, L)), key=retry_time)
+        return Plan(record, factor)
 
     def run(A: Tensor, L: Tensor, info: Tensor) -> Results:
         if info.shape != (batch := A.shape[:-2]):
@@ -200,7 +210,7 @@ def replacement(
         if plan is None or plan.record.tier == "torch":
             if plan is not None:
                 records.write(plan.record)
-                retry_if_due()  # as the plan's runner would have
+                retry_if_due(plan.run)  # as the plan's runner would have
             return torchs_own(original.call_boxed, keyset, *arguments, **options, **outs)
 
         results = plan.run(*inputs, *outs.values()) if outs else plan.run(*inputs)

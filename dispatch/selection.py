@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from dispatch import runners
@@ -57,30 +57,32 @@ def select(problem: Task, device: Capabilities, make: Callable[[str, Task, Capab
     raise AssertionError("the torch route has no requirements")
 
 
-_retry_at = math.inf  # when the first of the failures behind the cached plans is due another try
+@dataclass
+class Provisional:
+    """A slower tier's runner. It has its own time, as another thread may clear the caches before its plan is in one."""
+
+    run: Runner
+    retry_at: float
+
+    def __call__(self, *tensors: Any) -> Results:
+        retry_if_due(self)
+        return self.run(*tensors)
 
 
 def provisional(run: Runner, retry_at: float) -> Runner:
     """If a faster tier failed for a cause that may pass, the slower one's plan must not stay cached for good."""
-    global _retry_at
-    if retry_at == math.inf:
-        return run
-    _retry_at = min(_retry_at, retry_at)
-
-    def run_for_now(*tensors: Any) -> Results:
-        retry_if_due()
-        return run(*tensors)
-
-    return run_for_now
+    return run if retry_at == math.inf else Provisional(run, retry_at)
 
 
-def retry_if_due() -> None:
+def retry_time(run: Runner) -> float:
+    return run.retry_at if isinstance(run, Provisional) else math.inf
+
+
+def retry_if_due(run: Runner) -> None:
     """Has the next calls choose their tiers again. Their new plans compile only what failed before."""
-    global _retry_at
-    if is_due(_retry_at):
+    if is_due(retry_time(run)):
         from dispatch import drop_in, plans, solve_plans  # which import this module
 
-        _retry_at = math.inf
         for module in (plans, solve_plans, drop_in):
             module.plan_for.cache_clear()
 

@@ -1,5 +1,6 @@
 """Whether Triton can work with this GPU and machine at all. Asked before a kernel compiles, which takes seconds."""
 
+import math
 import os
 import subprocess
 import sys
@@ -62,5 +63,10 @@ def c_compiler_failure(error: Exception) -> TierFailure | None:
     refused = isinstance(cause, subprocess.CalledProcessError) and "-shared" in cause.cmd and not may_pass(cause)
     if not (none_found or misnamed or refused):
         return None
+    reason = f"Triton needs a working C compiler ({one_line(cause)})"
     remedy = "Install gcc or clang and Python's headers, or name a compiler in CC"
-    return TierFailure(f"Triton needs a working C compiler ({one_line(cause)})", remedy, every_tier=True)
+    if not refused:
+        return TierFailure(reason, remedy, every_tier=True)
+    # The status is also 1 if the disk was full or cc1 was killed, and only stderr has the words that tell them apart.
+    remedy = f"It will be tried again, in case memory or disk ran short. {remedy}"
+    return TierFailure(reason, remedy, every_tier=True, retry_at=-math.inf)  # `Once` adds the pauses

@@ -67,7 +67,6 @@ def machine(monkeypatch, fresh_caches):
     monkeypatch.setattr(capabilities, "of_device", lambda where: H100)
     monkeypatch.setattr(runners, "native_runner", runner)
     monkeypatch.setattr(attempts, "monotonic", lambda: machine.now)
-    monkeypatch.setattr(selection, "_retry_at", float("inf"))
     monkeypatch.setattr(compiler, "_no_c_compiler", None)
     for module, name in ((compiler, "_compiled"), (compiler, "_loaded"), (toolchain, "_checked")):
         monkeypatch.setattr(module, name, Once())
@@ -139,6 +138,44 @@ def test_a_replaced_operator_regains_its_tier(machine):
             torch.linalg.cholesky_ex(torch.eye(8))
             tiers.append(dispatch.last_record().tier)
     assert tiers == ["torch", "gluon"]
+
+
+def replaced(call):
+    def run():
+        with installed():
+            call(torch.eye(8))
+        return dispatch.last_record()
+
+    return pytest.param(run, marks=pytest.mark.skipif(GPU, reason="only a GPU's tensors reach the replaced operators"))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        factor,
+        solve,
+        replaced(torch.linalg.cholesky_ex),
+        replaced(torch.linalg.cholesky),
+        replaced(lambda A: torch.linalg.cholesky_ex(A, out=(A, torch.empty((), dtype=torch.int32)))),
+        replaced(lambda A: torch.linalg.cholesky_ex(A, out=(A.mT, torch.empty((), dtype=torch.int32)))),
+        replaced(lambda A: torch.cholesky_inverse(A, out=torch.empty(8, 8))),
+        replaced(lambda A: torch.cholesky_inverse(A.expand(2, 3, 8, 8), out=torch.empty(3, 2, 8, 8).transpose(0, 1))),
+    ],
+)
+def test_a_plan_that_is_cached_after_another_threads_retry_is_not_kept_for_good(machine, call):
+    provisional = selection.provisional
+
+    def overtaken(run, retry_at):
+        """Another thread runs a plan that is due, before this one's plan reaches its cache."""
+        slower = provisional(run, retry_at)
+        provisional(lambda: (), machine.now)()
+        return slower
+
+    machine.on_compile.side_effect = DISK_FULL
+    with mock.patch.object(selection, "provisional", overtaken):
+        assert {call().tier for _ in range(3)} == {"torch"}
+    machine.on_compile.side_effect, machine.now = None, 1000
+    assert [call().tier for _ in range(2)][-1] == "gluon"
 
 
 def test_a_pinned_tier_is_tried_again_too(machine):
@@ -215,15 +252,35 @@ def test_a_process_that_may_start_no_thread_still_compiles(machine, monkeypatch)
 
 
 @pytest.mark.parametrize("stage, compiles", [("on_start", 0), ("on_load", 1)])
-@pytest.mark.parametrize("error", [NO_C_COMPILER, subprocess.CalledProcessError(1, ["/bin/gcc", "main.c", "-shared"])])
-def test_no_c_compiler_gives_one_warning_and_then_no_wait(machine, error, stage, compiles):
+@pytest.mark.parametrize("error", [NO_C_COMPILER, FileNotFoundError(errno.ENOENT, "No such file", "/no/such/cc")])
+def test_no_c_compiler_gives_one_warning_and_then_no_wait(machine, monkeypatch, error, stage, compiles):
     """Triton may have its driver's module on disk. Then 3.6 misses the compiler only when it builds a launcher."""
+    monkeypatch.setenv("CC", "/no/such/cc")
     getattr(machine, stage).side_effect = error
     records = [factor(n) for n in (8, 28, 200)] + [solve()]
+    getattr(machine, stage).side_effect, machine.now = None, 1e9
+    records += [factor(), factor()]
     assert {record.tier for record in records} == {"torch"}
     assert all("C compiler" in refusal.reason for record in records for refusal in record.refusals)
     assert ["Install gcc or clang" in str(warning.message) for warning in machine.warnings] == [True]
     assert len(machine.compiled) == compiles
+
+
+@pytest.mark.parametrize("stage", ["on_start", "on_load"])
+def test_a_c_compiler_that_ran_and_failed_is_tried_again(machine, stage):
+    """gcc also ends with status 1 when the disk is full, or when cc1 is killed to free memory."""
+    build, times = getattr(machine, stage), []
+    build.side_effect = subprocess.CalledProcessError(1, ["/bin/gcc", "main.c", "-shared"])
+    for machine.now in range(100):
+        build.reset_mock()
+        assert factor().tier == "torch"
+        times += [machine.now] * build.called
+    assert times == {"on_start": [0, 11, 32, 73], "on_load": [0, 1, 12, 33, 74]}[stage]
+    (message,) = [str(warning.message) for warning in machine.warnings]
+    assert "tried again" in message
+    assert "Python's headers" in message
+    build.side_effect, machine.now = None, 1000
+    assert [factor().tier for _ in range(2)] == ["torch", "gluon"]
 
 
 @pytest.mark.parametrize("compiler_name", [None, "/no/such/cc", "false"])
