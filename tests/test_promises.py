@@ -10,13 +10,13 @@ from tests.support import (
     TRIANGULAR_ROUTES,
     assert_solution,
     each,
-    large,
     needs_gpu,
     normal,
     running,
     spd,
 )
 from tools import search
+from tools.hard_matrices import HARD_FAMILIES
 from tools.matrices import minus_product, normwise_residuals, promised_residual
 
 TIERS = pytest.mark.parametrize("tier", ["gluon", "triton"])
@@ -89,7 +89,7 @@ def test_the_float64_measure_does_not_round_like_a_solve():
 
 
 def test_the_search_finds_a_planted_fault(monkeypatch, capsys):
-    arguments = ["--shape", "2x12"] + ["--tier", "torch"]
+    arguments = ["--shape", "2x12", "--tier", "torch"]
     search.main(arguments)
     assert "N of the inverse" in capsys.readouterr().out
     honest = dispatch.cholesky
@@ -97,9 +97,9 @@ def test_the_search_finds_a_planted_fault(monkeypatch, capsys):
     assert search.main(arguments) == 1
 
 
-def assert_nothing_found(tier, shapes, dtype=torch.float32):
+def assert_nothing_found(tier, shapes, dtype=torch.float32, families=HARD_FAMILIES):
     with running(tier):
-        worst = search.search(shapes, dtype, DEVICE)
+        worst = search.search(shapes, dtype, DEVICE, families=families)
     search.show(worst)
     assert [found for found in worst if found.share > 1] == []
 
@@ -108,7 +108,15 @@ def test_a_short_search():
     assert_nothing_found("gluon", [(16, 8), (16, 64), (4, 200)] if GPU else [(1, 24)])
 
 
-@large
 @TIERS
 def test_the_whole_search(trust, tier):
     assert_nothing_found(tier, search.SHAPES)
+
+
+@TIERS
+def test_the_search_in_float64(trust, tier):
+    """On the Gluon tier a spike can exceed the bounds on R and N, as the manual says."""
+    families = [family for family in HARD_FAMILIES if family != "spike" or tier == "triton"]
+    assert_nothing_found(
+        tier, [(64, 32), (64, 64), (64, 128), (32, 256), (16, 1024), (2, 4096)], torch.float64, families
+    )

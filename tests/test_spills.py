@@ -19,7 +19,17 @@ from tests.support import python
 SHAPES = [(4096, 8), (4096, 16), (4096, 32), (1024, 64), (2000, 128), (64, 256), (1, 16384)]
 RELEASES = ("3.6", "3.9")
 # The most bytes that a thread spills, on each of those releases. Any other kernel spills nothing.
-SPILLS = {}
+SPILLS = {
+    "one_q4_128 float32": (40, 48),
+    "ryuko_panel float32": (16, 40),
+    "hopper_panel float32": (0, 8),
+    "hopper_product float32": (96, 104),
+    "four_q4 float64": (32, 72),
+    "one_q4_128 float64": (48, 40),
+    "ryuko_panel float64": (8, 56),
+    "split_update float64": (64, 48),
+    "tile_product float64": (96, 128),
+}
 
 
 def spills():

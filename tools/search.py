@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,8 +74,10 @@ def measures(A: torch.Tensor, family: str, seed: int) -> Iterator[tuple[str, tor
     yield from of_A("the inverse", dispatch.cholesky_inverse(ours), torch.cholesky_inverse(theirs), identity)
 
 
-def findings(shape: Shape, dtype: torch.dtype, device: torch.device, seed: int) -> Iterator[Finding]:
-    for family in HARD_FAMILIES:
+def findings(
+    shape: Shape, dtype: torch.dtype, device: torch.device, seed: int, families: Iterable[str]
+) -> Iterator[Finding]:
+    for family in families:
         A, drawn = hard_batch(family, *shape, dtype, device, seed)
         for measure, ours, theirs in measures(A, family, seed):
             for value, torchs, parameters in zip(ours.tolist(), theirs.tolist(), drawn, strict=True):
@@ -83,11 +85,14 @@ def findings(shape: Shape, dtype: torch.dtype, device: torch.device, seed: int) 
                 yield Finding(measure, value, bound, family, shape[1], parameters)
 
 
-def search(shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, seed: int = 0) -> list[Finding]:
+def search(
+    shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device, seed: int = 0,
+    families: Iterable[str] = HARD_FAMILIES,
+) -> list[Finding]:  # fmt: skip
     """The worst finding for each measure and order, on the tier in use."""
     worst: dict[tuple[str, int], Finding] = {}
     for shape in shapes:
-        for found in findings(shape, dtype, device, seed):
+        for found in findings(shape, dtype, device, seed, families):
             key = found.measure, found.n
             worst[key] = max(worst.get(key, found), found, key=lambda each: each.share)
     return [worst[key] for key in sorted(worst)]
