@@ -1,4 +1,4 @@
-"""Compile a launch for any GPU, present or not. Only here does the library use Triton's compiler interface.
+"""Compile a launch for any GPU, present or not.
 
 Compiling apart from launching lets a failure choose another tier before anything has run, and lets a warm call
 skip Triton's search for the right variant, which takes longer than the smallest kernels do.
