@@ -12,7 +12,6 @@ from dispatch.ragged import BAD_SIZE, is_bad, within
 
 # The root of a pivot that is finite, positive and normal lies between these.
 ROOT_RANGES = {real: (torch.finfo(real).tiny ** 0.5, torch.finfo(real).max) for real in (torch.float32, torch.float64)}
-FEW_ENTRIES = 1 << 12  # up to here a call on a GPU takes as long as its launches
 LEAST_IN_PLACE = 128  # from this order on, a CPU copies all of A faster than torch copies its triangle
 FEW_PIVOTS = 128  # up to here Python compares them faster than torch
 
@@ -59,17 +58,12 @@ def factor_whole(A: torch.Tensor, upper: bool) -> Results:
         stopped_at = A.new_empty(A.shape[:-2], dtype=torch.int32)
         U = factor.mT  # torch skips its own copy only if it is given the same object twice
         torchs_own(torch.linalg.cholesky_ex, U, upper=True, out=(U, stopped_at))
-    elif upper or factors_upper_as_fast(A):
+    elif upper or not A.is_cuda:
         factor, stopped_at = torchs_own(torch.linalg.cholesky_ex, A.mT, upper=not upper)
         factor.transpose_(-2, -1)  # in place, as autograd would not let the caller write to a view
-    else:
+    else:  # cuSOLVER loses more time on the upper triangle than the caller's copy takes
         factor, stopped_at = torchs_own(torch.linalg.cholesky_ex, A)
     return factor, first_bad_pivot(factor, stopped_at)
-
-
-def factors_upper_as_fast(A: torch.Tensor) -> bool:
-    """A large call on a GPU keeps torch's default triangle and pays for a copy, which is cheap there."""
-    return not A.is_cuda or A.numel() <= FEW_ENTRIES
 
 
 def first_bad_pivot(factor: torch.Tensor, stopped_at: torch.Tensor) -> torch.Tensor:
@@ -81,12 +75,11 @@ def first_bad_pivot(factor: torch.Tensor, stopped_at: torch.Tensor) -> torch.Ten
     roots = roots.real if roots.is_complex() else roots
     if roots.is_cpu and all_passed(roots, stopped_at):
         return stopped_at
-    # Column k says whether pivot k failed, counting from 1. Column 0 takes the mark of a member that never stopped.
-    marks = stopped_at.new_empty((*stopped_at.shape, roots.shape[-1] + 1), dtype=torch.bool)
-    fails = torch.ne(roots.clamp(*ROOT_RANGES[roots.dtype]), roots, out=marks[..., 1:])
-    marks.scatter_(-1, stopped_at.unsqueeze(-1), True)
-    failed, first = fails.max(-1)  # `first` is 0 if none failed
-    return torch.add(first, failed, out=stopped_at)
+    failed, first = roots.clamp(*ROOT_RANGES[roots.dtype]).ne(roots).max(-1)  # `first` is 0 if none failed
+    if not roots.is_cuda:  # cuSOLVER leaves a bad root where it stops, so there no later one can come first
+        failed &= (stopped_at == 0) | (first < stopped_at)
+        first *= failed
+    return stopped_at.masked_fill_(failed, 1).add_(first)
 
 
 def all_passed(roots: torch.Tensor, stopped_at: torch.Tensor) -> bool:

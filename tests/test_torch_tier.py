@@ -60,13 +60,13 @@ def operations_of(op, matrix, B, *options):
 
 
 @pytest.mark.parametrize("upper", [False, True])
-def test_a_small_factorization_adds_few_operations_and_no_copy(each_way, upper):
+def test_a_small_factorization_adds_few_operations(each_way, upper):
     A = definite(10, 4, torch.float32)
     _, run = plans.plan_for("cholesky_ex", A.shape, A.dtype, A.device, placement_of(A), None, upper, "full", "torch")
     with Operations() as operations:
         run(A, None, None, None)
-    assert len(operations.names) == (1 if A.is_cpu else 6)
-    assert not {"clone", "copy_", "_local_scalar_dense"} & set(operations.names)
+    assert len(operations.names) == (1 if A.is_cpu else 6 if upper else 7)
+    assert "_local_scalar_dense" not in operations.names
 
 
 def test_a_large_matrix_on_the_cpu_is_factored_in_a_plain_copy():
@@ -152,8 +152,27 @@ def test_a_zero_on_the_diagonal_spoils_one_inverse(each_way):
 )
 @pytest.mark.parametrize("batch", [1, 100])
 def test_info_is_the_first_failure_whatever_lapack_leaves_on_the_diagonal(dtype, batch, roots, stopped_at, expected):
-    factor = torch.eye(3, dtype=dtype, device=DEVICE).repeat(batch, 1, 1)
+    factor = torch.eye(3, dtype=dtype).repeat(batch, 1, 1)
     factor[-1] = torch.tensor(roots, dtype=dtype).diag()
-    info = torch.tensor([0] * (batch - 1) + [stopped_at], dtype=torch.int32, device=DEVICE)
+    info = torch.tensor([0] * (batch - 1) + [stopped_at], dtype=torch.int32)
     info = torch_tier.first_bad_pivot(factor, info)
     assert (info.tolist(), info.dtype) == ([0] * (batch - 1) + [expected], torch.int32)
+
+
+def test_a_gpu_keeps_a_failure_that_left_no_bad_root():
+    with as_on_a_gpu():
+        info = torch_tier.first_bad_pivot(torch.eye(3).repeat(2, 1, 1), torch.tensor([0, 2], dtype=torch.int32))
+    assert info.tolist() == [0, 2]
+
+
+@DTYPES
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("n", [3, 17, 40, 130, 600])
+def test_the_first_of_two_failures_is_found_in_torchs_factor(each_way, dtype, upper, batch, n):
+    """The first has a positive diagonal entry, which a library that stopped without writing would leave there."""
+    for k in sorted({1, n // 2, n - 2}):
+        for entry in (1, 0.5):
+            A = torch.eye(n, dtype=dtype, device=DEVICE).repeat(batch, 1, 1)
+            A[-1, k, 0], A[-1, 0, k], A[-1, k, k], A[-1, -1, -1] = 1, 1, entry, -1
+            assert torch_tier.torch_factor(A, None, upper)[1].tolist() == [0] * (batch - 1) + [k + 1]
