@@ -210,7 +210,7 @@ def adds_nothing(run: Any) -> bool:
 
 
 class Resources(NamedTuple):
-    registers: int | None  # None for NVIDIA code if Triton has no `cuobjdump`, as on Windows
+    registers: int | None  # None if the code cannot be read, as on Windows, where Triton has no `cuobjdump`
     spilled_bytes: int | None
     shared_bytes: int
 
@@ -227,8 +227,10 @@ def resources_of(compiled: CompiledKernel) -> Resources:
                 cubin.write(compiled.asm["cubin"])
             report = subprocess.check_output([cuobjdump, "-res-usage", cubin.name], text=True)
         fields = r"REG:(\d+)", r"STACK:(\d+)"
-    else:
+    elif "amdgcn" in compiled.asm:
         report = compiled.asm["amdgcn"]
         fields = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
+    else:  # TRITON_STORE_BINARY_ONLY keeps no assembly
+        return Resources(None, None, compiled.metadata.shared)
     registers, spilled = (int(re.findall(field, report)[0]) for field in fields)
     return Resources(registers, spilled, compiled.metadata.shared)

@@ -138,7 +138,7 @@ def test_an_operator_returns_a_contiguous_factor(mode, name, own, batch):
     """Code that was compiled under 0.1.0 asserts these strides, and Inductor's cache outlives an upgrade."""
     A, B = expanded(own, batch, 68).requires_grad_(mode == "gradient"), normal(*batch, 68, 1, dtype=F64)
     operator = getattr(torch.ops.gluon_cholesky, name).default
-    arguments = (A, None) if name == "logdet" else (A, B, "solve", None)
+    arguments = (A, "torch") if name == "logdet" else (A, B, "solve", "torch")
     with torch._subclasses.FakeTensorMode() as faking:
         fakes = operator(*(faking.from_tensor(each) if torch.is_tensor(each) else each for each in arguments))
     with running("torch"), torch.inference_mode(mode == "inference"), counting_factors(68) as counts:

@@ -250,7 +250,7 @@ def test_without_tensor_cores_only_float64_is_refined():
     assert precision.refinement_pays(*shapes, torch.float64, t4)
 
 
-def test_the_gpus_said_to_lack_tensor_cores_are_those_on_which_triton_uses_none():
+def test_the_gpus_said_to_lack_tensor_cores_are_those_on_which_triton_uses_none(tmp_path):
     code = """
 import re, torch
 from dispatch import capabilities, compiler, known_answers
@@ -260,7 +260,7 @@ for device in map(capabilities.of_arch, ("sm_75", "sm_80", "gfx942", "gfx1100", 
     if device.lacks_tensor_cores == bool(re.search(r"mma\\.sync|v_mfma|v_wmma", code)):
         print(device.arch)
 """
-    result = python("-c", code)
+    result = python("-c", code, TRITON_CACHE_DIR=str(tmp_path), TRITON_STORE_BINARY_ONLY="0")
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 

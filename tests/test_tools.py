@@ -188,3 +188,16 @@ def test_demonstration(capsys):
     assert f"{BEST_TIER} tier" in record
     assert ours.startswith("dispatch: error")
     assert theirs.startswith("   torch: error")
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_resources_are_reported_from_a_cache_that_keeps_only_binaries(tmp_path, arch):
+    code = f"""
+import torch
+from dispatch import capabilities, compiler, known_answers
+variant = compiler.variant_of(known_answers.Kind("dot", torch.float32, "fp16", (2, 1)).launch())
+print(compiler.resources_of(compiler.compile_variant(variant, capabilities.of_arch("{arch}"))).shared_bytes)
+"""
+    result = python("-c", code, TRITON_CACHE_DIR=str(tmp_path), TRITON_STORE_BINARY_ONLY="1")
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 0
