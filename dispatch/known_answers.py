@@ -16,7 +16,7 @@ from dispatch.attempts import Once, TierFailure, in_thread
 from dispatch.capabilities import Capabilities
 from dispatch.program import Launch, Program
 
-TRUSTED = {("sm_90", (3, 6))}  # the GPU tests have passed on these
+TRUSTED = {("sm_90", (3, 6)), ("sm_90", (3, 9))}  # the kernels' tests have passed on these
 
 
 class Kind(NamedTuple):

@@ -185,7 +185,7 @@ def test_a_call_checks_its_own_kinds_once_and_leaves_no_trace(checks, cpu_as_gpu
 @pytest.mark.parametrize("triton", [(3, 6), (3, 7), (3, 8), (3, 9), (3, 10)])
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
 def test_only_what_has_run_the_tests_is_trusted(arch, triton):
-    trusted = arch == "sm_90" and triton == (3, 6)
+    trusted = arch == "sm_90" and triton in ((3, 6), (3, 9))
     device = Capabilities("cuda", arch, triton=triton)
     assert (kinds_to_check(samples_for(device)[4].launches(device), device) == []) == trusted
 
