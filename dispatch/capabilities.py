@@ -56,7 +56,7 @@ FAST_FLOAT64 = (80, 90, 100)  # on the others float64 runs at 1/32 of float32's 
 NATIVE_FP8 = (89, 90, 120, 121)  # on sm_100, `mma_v2` widens fp8 to fp16 first
 PORTABLE_MODULES = ("triton_kernels.cholesky.update", "dispatch.compiler")
 # The Gluon tier launches portable kernels too.
-KERNEL_MODULES = {"gluon": ("gluon_kernels.hopper_panel", *PORTABLE_MODULES), "triton": PORTABLE_MODULES}
+KERNEL_MODULES = {"gluon": ("gluon_kernels.hopper.hopper_panel", *PORTABLE_MODULES), "triton": PORTABLE_MODULES}
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from dispatch.configs import GluonConfig, TritonConfig
 from dispatch.program import Launch, reserving
 
 if TYPE_CHECKING:
-    from gluon_kernels.strided import Operands
+    from gluon_kernels.tile.strided import Operands
 
 LARGEST_LANE_LOCAL = 8
 LARGEST_WARP_LOCAL = {torch.float32: 64, torch.float64: 32}
@@ -27,10 +27,10 @@ def gluon_launches(
     device: Capabilities, config: GluonConfig,
 ) -> Iterator[Launch]:  # fmt: skip
     """A small matrix stays in one lane, warp or CTA. A larger one is cut into panels."""
-    from gluon_kernels.cta_local import launch_cta_local
-    from gluon_kernels.lane_local import launch_lane_local
-    from gluon_kernels.strided import Operands
-    from gluon_kernels.warp_local import launch_warp_local
+    from gluon_kernels.factor.cta_local import launch_cta_local
+    from gluon_kernels.factor.lane_local import launch_lane_local
+    from gluon_kernels.factor.warp_local import launch_warp_local
+    from gluon_kernels.tile.strided import Operands
 
     n, operands, chained = source.shape[-1], Operands(source, factor, info, sizes), device.chains_launches
     if n <= LARGEST_LANE_LOCAL:
@@ -46,11 +46,11 @@ def gluon_launches(
 def gluon_panels(
     operands: "Operands", chained: bool, precision: str, device: Capabilities, config: GluonConfig
 ) -> Iterator[Launch]:
-    from gluon_kernels.hopper_panel import launch_hopper_panel
-    from gluon_kernels.hopper_update import launch_hopper_update
-    from gluon_kernels.prepare import launch_prepare, scratch_for
-    from gluon_kernels.ryuko_panel import launch_panel
-    from gluon_kernels.split_update import launch_split_update
+    from gluon_kernels.factor.prepare import launch_prepare, scratch_for
+    from gluon_kernels.factor.ryuko_panel import launch_panel
+    from gluon_kernels.factor.split_update import launch_split_update
+    from gluon_kernels.hopper.hopper_panel import launch_hopper_panel
+    from gluon_kernels.hopper.hopper_update import launch_hopper_update
 
     source, factor, _, sizes = operands
     batch, n, _ = source.shape

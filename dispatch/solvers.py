@@ -16,7 +16,7 @@ from dispatch.launches import LARGEST_WARP_LOCAL, dot_arithmetic, update_tile
 from dispatch.program import Launch
 
 if TYPE_CHECKING:
-    from gluon_kernels.tile_product import Product
+    from gluon_kernels.solve.tile_product import Product
 
 LOWER, UPPER = Triangle(upper=False), Triangle(upper=True)
 LARGEST_TINY = 8
@@ -126,13 +126,13 @@ class GluonSolver(PortableSolver):
     """Keeps the portable kernels for the steps in which they are as fast."""
 
     def __init__(self, device: Capabilities, config: SolveConfig, tiles: TritonConfig) -> None:
-        from gluon_kernels.chains import Flags
+        from gluon_kernels.solve.chains import Flags
 
         super().__init__(device, config, tiles)
         self.flags, self.chained = Flags(), device.chains_launches
 
     def product(self, A: Tensor, B: Tensor, C: Tensor, scale: float, part: str, upper: bool) -> list[Launch]:
-        from gluon_kernels.tile_product import Product
+        from gluon_kernels.solve.tile_product import Product
 
         # A triangle leaves large tiles of very unequal depth, so it has to be much larger to gain from them.
         if not self._is_large(C, A.shape[-1] // (2 * C.element_size() if upper else 1)):
@@ -143,7 +143,7 @@ class GluonSolver(PortableSolver):
         return self.flags.launch_clear(self.chained)
 
     def _there_and_back(self, L: Tensor, B: Tensor, X: Tensor) -> list[Launch]:
-        from gluon_kernels.warp_solve import launch_warp_solve
+        from gluon_kernels.solve.warp_solve import launch_warp_solve
 
         _, n, columns = X.shape
         if LARGEST_TINY < n <= LARGEST_WARP_LOCAL[X.dtype] and columns <= self.config.warp_columns:
@@ -164,16 +164,16 @@ class GluonSolver(PortableSolver):
         return min(C.shape[1:]) > 96 and C.numel() >= self.config.large_entries and depth >= self.config.large_depth
 
     def _in_tiles(self, product: "Product") -> Launch:
-        from gluon_kernels.hopper_product import launch_hopper_product
-        from gluon_kernels.tile_product import launch_tile_product
+        from gluon_kernels.hopper.hopper_product import launch_hopper_product
+        from gluon_kernels.solve.tile_product import launch_tile_product
 
         if self.device.has_warpgroup_mma(product.C.dtype) and product.A.shape[-1] >= self.config.product_depth:
             return launch_hopper_product(product)
         return launch_tile_product(product, self.chained)
 
     def _panel(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Launch:
-        from gluon_kernels.tile_solve import launch_tile_solve
-        from gluon_kernels.vector_solve import launch_vector_solve
+        from gluon_kernels.solve.tile_solve import launch_tile_solve
+        from gluon_kernels.solve.vector_solve import launch_vector_solve
 
         if self._in_lanes(X):
             return super()._panel(T, B, X, form)
@@ -182,12 +182,12 @@ class GluonSolver(PortableSolver):
         return launch_tile_solve(T, B, X, self.flags, self.config.cohort_chains, self.chained, **form._asdict())
 
     def _fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
-        from gluon_kernels.warp_solve import launch_warp_solve
+        from gluon_kernels.solve.warp_solve import launch_warp_solve
 
         return launch_warp_solve(A, B, X, info, self.chained)
 
     def _update(self, B2: Tensor, X2: Tensor, T21: Tensor, X1: Tensor, form: Triangle) -> Launch:
-        from gluon_kernels.tile_product import Product
+        from gluon_kernels.solve.tile_product import Product
 
         if not self._is_large(X2, T21.shape[-1]):
             return super()._update(B2, X2, T21, X1, form)

@@ -17,9 +17,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from gluon_kernels import Launch
 from gluon_kernels.compat import barrier
-from gluon_kernels.products import (
+from gluon_kernels.factor.steps import new_ring
+from gluon_kernels.hopper.warpgroup import SLAB, WIDTH, slab_product
+from gluon_kernels.launch import Launch
+from gluon_kernels.tile.products import (
     TILE,
     minus_product,
     mma_layout,
@@ -29,9 +31,7 @@ from gluon_kernels.products import (
     split_tf32,
     unscaled_product,
 )
-from gluon_kernels.steps import new_ring
-from gluon_kernels.strided import indices
-from gluon_kernels.warpgroup import SLAB, WIDTH, slab_product
+from gluon_kernels.tile.strided import indices
 
 
 @gluon.jit

@@ -10,7 +10,7 @@ CODE = """
 import json, re, sys, torch, triton
 real, triton.__version__ = triton.__version__, sys.argv[1]
 from dispatch import capabilities, compiler, survey
-from gluon_kernels.float64_mma import instruction_rows
+from gluon_kernels.tile.float64_mma import instruction_rows
 found = {"rows": instruction_rows(), "release": real}
 triton.__version__ = real
 for arch in ("sm_80", "sm_90"):

@@ -83,7 +83,7 @@ def test_each_call_launches_with_its_own_addresses(driver, triton, triton_scratc
 
 
 def test_a_view_is_launched_with_its_own_address(driver):
-    from gluon_kernels.vector_solve import launch_vector_solve
+    from gluon_kernels.solve.vector_solve import launch_vector_solve
 
     T, B = torch.empty(1, 9, 9, device="meta")[:, 1:, 1:], torch.empty(1, 8, 5, device="meta")
     scratch = torch.empty(1, 8, 5, device="meta")

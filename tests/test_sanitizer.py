@@ -63,7 +63,7 @@ def sanitize(tool, *arguments):
 
 def lines_of_a_specialised(kernel, name):
     """Empty unless the kernel calls `warp_specialize`. Ours leave shared memory to the functions that they call."""
-    for path in (*ROOT.glob(f"gluon_kernels/{name}"), *ROOT.glob(f"tests/{name}")):
+    for path in (*ROOT.glob(f"gluon_kernels/*/{name}"), *ROOT.glob(f"tests/{name}")):
         for node in ast.parse(path.read_text()).body:
             if getattr(node, "name", None) == kernel and "gl.warp_specialize(" in ast.unparse(node):
                 return range(node.lineno, node.end_lineno + 1)
@@ -122,7 +122,7 @@ def test_a_tool_that_crashes_is_a_failure_and_not_a_wait(tmp_path, monkeypatch):
 
 def test_a_race_in_a_device_function_is_not_excused():
     def report(*functions):
-        lines = (ROOT / "gluon_kernels/hopper_panel.py").read_text().splitlines()
+        lines = (ROOT / "gluon_kernels/hopper/hopper_panel.py").read_text().splitlines()
         starts = [next(k for k, line in enumerate(lines, 1) if line.startswith(f"def {name}(")) for name in functions]
         return "\n".join(f"Read access at hopper_panel+0x10 in hopper_panel.py:{start}" for start in starts)
 

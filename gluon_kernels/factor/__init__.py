@@ -1,0 +1,1 @@
+"""The kernels that factor, for sm_80 and newer, and their scratch."""

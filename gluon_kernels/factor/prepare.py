@@ -1,0 +1,102 @@
+"""The first launch of a blocked factorization: choose each row's scale, and reset counters, mailboxes and `info`.
+
+The scales come from A's diagonal, which `out=A` overwrites later. Being a kernel, the reset is in stream order
+and is replayed with a CUDA graph.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from gluon_kernels.factor.packed import shadow_rows_for
+from gluon_kernels.factor.quantized import history_for
+from gluon_kernels.factor.scales import scale_for
+from gluon_kernels.launch import Launch
+from gluon_kernels.sync.dependent_launch import admit_next_launch, chaining, follow_previous_launch
+from gluon_kernels.sync.mailbox import WORDS, clear, mailbox, mailboxes_for
+from gluon_kernels.sync.schedule import COUNTER_STRIDE
+from gluon_kernels.tile.products import TILE
+from gluon_kernels.tile.ragged import or_bad_size, size_of
+from gluon_kernels.tile.registers import BY_LANE
+from gluon_kernels.tile.strided import Operands
+
+
+class Scratch(NamedTuple):
+    """What the launches of one factorization share."""
+
+    SHADOW: torch.Tensor
+    HISTORY: torch.Tensor | None
+    DIAGONAL: torch.Tensor | None  # of S A S, for the refund at "coarse"
+    MAIL: torch.Tensor
+    SCALES: torch.Tensor | None
+    PROGRESS: torch.Tensor
+    TICKETS: torch.Tensor
+    PRECISION: str
+
+    @property
+    def deep(self) -> torch.Tensor:
+        """The array that the `steps` multiply."""
+        return self.SHADOW if self.HISTORY is None else self.HISTORY
+
+
+def scratch_for(source: torch.Tensor, precision: str) -> Scratch:
+    """At most 1.1 times the source's size (at n = 129), and half of it for large n, or 3/4 with a history."""
+    batch, n, _ = source.shape
+    tiles = triton.cdiv(n, TILE.value)
+    wide = source.dtype == torch.float64
+    width, part, word = (16, torch.float64, torch.uint64) if wide else (32, torch.float16, torch.uint32)
+    return Scratch(
+        SHADOW=source.new_empty(batch * shadow_rows_for(tiles), width, dtype=part),
+        HISTORY=None if precision == "full" else history_for(source, tiles, precision),
+        DIAGONAL=source.new_empty(batch, tiles, TILE.value) if precision == "coarse" else None,
+        MAIL=source.new_empty(batch, mailboxes_for(tiles), WORDS.value, dtype=word),
+        SCALES=None if wide else source.new_empty(batch, tiles, TILE.value),
+        PROGRESS=source.new_empty(batch, tiles, COUNTER_STRIDE.value, dtype=torch.int32),
+        TICKETS=source.new_empty(tiles, dtype=torch.int32),
+        PRECISION=precision,
+    )
+
+
+@gluon.jit(do_not_specialize=["member_stride", "diagonal_stride", "n", "mailed"])
+def prepare(
+    SOURCE: gl.tensor, member_stride: gl.tensor, diagonal_stride: gl.tensor, INFO: gl.tensor, SIZES: gl.tensor,
+    MAIL: gl.tensor, SCALES: gl.tensor, PROGRESS: gl.tensor, TICKETS: gl.tensor, n: gl.tensor, mailed: gl.tensor,
+    DIAGONAL: gl.tensor, CHAINED: gl.constexpr,
+) -> None:  # fmt: skip
+    """One warp a tile row."""
+    follow_previous_launch(CHAINED)
+    if mailed != 0:
+        admit_next_launch(CHAINED)
+    tiles = gl.cdiv(n, TILE)
+    tile_row = gl.program_id(0).to(gl.int64)
+    member, i = gl.program_id(0) // tiles, gl.program_id(0) % tiles
+    size = size_of(SIZES, member, n)
+    lane = gl.arange(0, TILE, BY_LANE)
+    rows = (i * TILE + lane).to(gl.int64)
+    diagonal = gl.load(SOURCE + member.to(gl.int64) * member_stride + rows * diagonal_stride, rows < size, other=1.0)
+    gl.store(PROGRESS + tile_row * COUNTER_STRIDE, 0)
+    gl.store(TICKETS + i, 0, member == 0)
+    gl.store(INFO + member, or_bad_size(SIZES, size, gl.to_tensor(0)), i == 0)
+    if (i + 1 < tiles) & (mailed != 0):
+        clear(mailbox(MAIL, member, n, i, i))
+        if i > 0:
+            clear(mailbox(MAIL, member, n, i, i - 1))
+    if SCALES is not None:
+        scale = scale_for(diagonal) if DIAGONAL is None else scale_for(diagonal, 8)
+        gl.store(SCALES + tile_row * TILE + lane, scale)
+        if DIAGONAL is not None:
+            gl.store(DIAGONAL + tile_row * TILE + lane, diagonal * scale * scale)
+
+
+def launch_prepare(operands: Operands, scratch: Scratch, chained: bool, *, mailed: bool) -> Launch:
+    """`mailed` says whether the panels need empty mailboxes."""
+    source, _, info, sizes = operands
+    batch, n, _ = source.shape
+    member, row, column = source.stride()
+    arguments = dict(SOURCE=source, member_stride=member, diagonal_stride=row + column, INFO=info, SIZES=sizes)
+    shared = {name: getattr(scratch, name) for name in ("MAIL", "SCALES", "PROGRESS", "TICKETS", "DIAGONAL")}
+    numbers = dict(n=n, mailed=int(mailed), num_warps=1)
+    return prepare, batch * triton.cdiv(n, TILE.value), arguments | shared | numbers | chaining(chained)

@@ -1,0 +1,1 @@
+"""The kernels that solve and multiply, for sm_80 and newer."""

@@ -1,0 +1,122 @@
+"""`tile_product`:  C := C + scale x A B,  the update between the panels of a solve, and the product of an inverse.
+
+It is `split_update` for operands that have no shadow: a CTA owns one square tile of C and waits for no other, but it
+fetches A and B from wherever they lie and splits them itself. PART says what is kept: the "whole" product, its
+"lower" triangle with zeros above, or that triangle "mirrored".
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from gluon_kernels.compat import barrier
+from gluon_kernels.factor.update_tiles import in_bands
+from gluon_kernels.launch import Launch
+from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.tile.fetch import request
+from gluon_kernels.tile.long_sums import compensated, zeros_like
+from gluon_kernels.tile.products import TILE, mma_layout, operand_layout, unscaled_product
+from gluon_kernels.tile.strided import Strides, entries, indices, strides_of
+
+SIZE = gl.constexpr(128)
+STAGES = gl.constexpr(3)  # 96 KiB, which every GPU from sm_80 on has
+UNSPECIALISED = ["SOURCE", "source", "C", "c", "a", "b", "extents"]
+
+
+class Product(NamedTuple):
+    """C := source + scale x A B, or with no source just the product. The zeros of an upper A or B are skipped."""
+
+    source: torch.Tensor | None
+    C: torch.Tensor
+    A: torch.Tensor
+    B: torch.Tensor
+    scale: float
+    part: str = "whole"
+    upper_a: bool = False
+    upper_b: bool = False
+
+    @property
+    def programs(self) -> int:
+        batch, height, width = self.C.shape
+        return batch * triton.cdiv(height, SIZE.value) * triton.cdiv(width, SIZE.value)
+
+    def arguments(self) -> dict[str, Any]:
+        """By the names that the kernels give them. B comes transposed, so that both operands run along the depth."""
+        source, C, A, B, scale, part, upper_a, upper_b = self
+        results = dict(SOURCE=source, source=None if source is None else source.stride(), C=C, c=C.stride())
+        operands = dict(A=A, a=strides_of(A, vectors=True), B=B, b=strides_of(B.mT, vectors=True))
+        extents = (*C.shape[1:], A.shape[-1], int(upper_a), int(upper_b))
+        return results | operands | dict(extents=extents, SCALE=scale, PART=part)
+
+
+@gluon.jit
+def find_task(extents: gl.tuple) -> gl.tuple:
+    """This CTA's matrix and corner, C's shape, and the range of depths at which A and B are not zero."""
+    height, width, depth, upper_a, upper_b = extents
+    member, i, j = in_bands(gl.cdiv(height, SIZE), gl.cdiv(width, SIZE))
+    j = gl.where(upper_b != 0, gl.cdiv(width, SIZE) - 1 - j, j)  # the deepest tiles start first
+    end = gl.where(upper_b != 0, gl.minimum(depth, (j + 1) * SIZE), depth)
+    return member, i * SIZE, j * SIZE, height, width, upper_a * i * SIZE, end
+
+
+@gluon.jit
+def store_part(
+    SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, task: gl.tuple, first: gl.constexpr,
+    tile: gl.tensor, PART: gl.constexpr,
+) -> None:  # fmt: skip
+    """The CTA's tile, from its row `first` on."""
+    member, top, left, height, width, _, _ = task
+    layout: gl.constexpr = tile.type.layout
+    rows, columns = indices(tile.shape[0], SIZE, layout)
+    rows, columns = top + first + rows, left + columns
+    inside = (rows < height) & (columns < width)
+    if SOURCE is not None:
+        tile += gl.load(entries(SOURCE, source, member, rows, columns), inside)
+    if PART == "whole":
+        gl.store(entries(C, c, member, rows, columns), tile, inside)
+    else:
+        gl.store(entries(C, c, member, rows, columns), tile, inside & (columns <= rows))
+        gl.store(entries(C, c, member, columns, rows), tile if PART == "mirrored" else 0.0, inside & (columns < rows))
+
+
+@gluon.jit(do_not_specialize=UNSPECIALISED)
+def tile_product(
+    SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides,
+    extents: gl.tuple, SCALE: gl.constexpr, PART: gl.constexpr, CHAINED: gl.constexpr,
+) -> None:  # fmt: skip
+    follow_previous_launch(CHAINED)
+    dtype: gl.constexpr = A.dtype.element_ty
+    DEPTH: gl.constexpr = TILE // 2 if dtype == gl.float64 else TILE
+    task = find_task(extents)
+    member, top, left, height, width, begin, end = task
+    if PART == "whole" or left <= top:
+        a_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, a.lines_are_columns))
+        b_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, b.lines_are_columns))
+        total = gl.full([SIZE, SIZE], 0, dtype, mma_layout(dtype, 2, 4))
+        owed, steps = zeros_like(total), gl.cdiv(end - begin, DEPTH)
+        for step in range(1 - STAGES, steps):
+            async_copy.wait_group(STAGES - 2)
+            barrier()  # this step has arrived for every warp, and no warp still reads the stage that is refilled next
+            ahead = step + STAGES - 1
+            if ahead < steps:
+                # An inverse's largest terms come first. Going backwards spares the others being rounded beside them.
+                k = begin + (steps - 1 - ahead if PART == "mirrored" else ahead) * DEPTH
+                request(a_ring.index(ahead % STAGES), A, a, member, top, k, height, end)
+                request(b_ring.index(ahead % STAGES), B, b, member, left, k, width, end)
+            async_copy.commit_group()
+            if step >= 0:
+                a_ik, b_jk = a_ring.index(step % STAGES), b_ring.index(step % STAGES)
+                if dtype == gl.float64:  # no room for a second tile, so the tensor cores keep the sum
+                    total = unscaled_product(a_ik, b_jk, total)
+                else:
+                    # This subtracts, so `total` is minus the product.
+                    total, owed = compensated(total, unscaled_product(a_ik, b_jk, owed))
+        store_part(SOURCE, source, C, c, task, 0, total * (SCALE if dtype == gl.float64 else -SCALE), PART)
+
+
+def launch_tile_product(product: Product, chained: bool) -> Launch:
+    return tile_product, product.programs, product.arguments() | chaining(chained) | dict(num_warps=8)

@@ -1,0 +1,143 @@
+"""`tile_solve`:  T X = B  in one launch, on tensor cores. For a B of many columns.
+
+Transposed, a link of a chain (see `chains`) is the work of a tile in `ryuko_panel`:
+
+    Xᵀ[i] := (Bᵀ[i] - Σ Xᵀ[k] T[i,k]ᵀ) T[i,i]⁻ᵀ
+
+One warp owns a 32 x 32 tile of X, and for the substitution a lane holds one of its columns. It reads the earlier
+links from X itself, once its chain's counter says that they are there. It reads just the part of B that it will
+overwrite, so X may be B.
+"""
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from gluon_kernels.compat import barrier
+from gluon_kernels.launch import Launch
+from gluon_kernels.solve.chains import HEADER, Flags, draw_link, top_of
+from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.schedule import COUNTER_STRIDE, publish, wait_for
+from gluon_kernels.tile.fetch import locate, request
+from gluon_kernels.tile.long_sums import compensated, zeros_like
+from gluon_kernels.tile.pivots import solve_rows
+from gluon_kernels.tile.products import TILE, mma_layout, operand_layout, unscaled_product
+from gluon_kernels.tile.registers import BY_ROW, UNSWIZZLED, column_of, relayout, side_by_side
+from gluon_kernels.tile.strided import Strides, coalesced, entries, indices, offsets, strides_of
+from gluon_kernels.tile.substitution import diagonal_reciprocals
+
+
+@gluon.jit
+def stage_diagonal(
+    T: gl.tensor, t: Strides, member: gl.tensor, top: gl.tensor, n: gl.tensor, unit: gl.tensor, UPPER: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """T[i,i] as `solve_rows` takes it. With its rows and columns reversed, an upper triangle is a lower one."""
+    rows, columns = indices(TILE, TILE, coalesced(TILE, TILE, t.lines_are_columns, 1))
+    strict = columns < rows
+    rows, columns = [top + (TILE - 1 - index if UPPER else index) for index in (rows, columns)]
+    tile = gl.load(T + offsets(t, member, rows, columns), strict & (rows < n) & (columns < n), other=0.0)
+
+    layout: gl.constexpr = coalesced(TILE, TILE, True, 1)
+    down, across = indices(TILE, TILE, layout)
+    reciprocals = diagonal_reciprocals(T, t, member, top + (TILE - 1 - down if UPPER else down), n, unit)
+    tile = gl.where(across == TILE - 1, reciprocals, gl.convert_layout(tile, layout))
+    return gl.allocate_shared_memory(tile.dtype, [TILE, TILE], UNSWIZZLED, gl.permute(tile, [1, 0]))
+
+
+@gluon.jit
+def in_solving_order(block: gl.tensor, UPPER: gl.constexpr) -> gl.tensor:
+    """Reverse the columns for an upper triangle. Emits no instruction."""
+    if UPPER:
+        columns: gl.tuple = ()
+        for k in gl.static_range(TILE):
+            columns += (column_of(block, TILE - 1 - k)[:, None],)
+        block = side_by_side(columns)
+    return block
+
+
+@gluon.jit
+def depth_of(step: gl.tensor, n: gl.tensor, DEPTH: gl.constexpr, UPPER: gl.constexpr) -> gl.tensor:
+    """The first row of X that a step multiplies."""
+    return top_of(step // (TILE // DEPTH), n, UPPER) + step % (TILE // DEPTH) * DEPTH
+
+
+@gluon.jit
+def minus_earlier_links(
+    tile: gl.tensor, T: gl.tensor, t: Strides, X: gl.tensor, x: Strides, PROGRESS: gl.tensor, task: gl.tuple,
+    UPPER: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """A step is one link, or half of one in float64. The next travels while this one multiplies, as far as it can."""
+    DEPTH: gl.constexpr = TILE // 2 if tile.dtype == gl.float64 else TILE
+    member, chain, first, link, left, n, columns = task
+    t_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, t.lines_are_columns))
+    x_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, x.lines_are_columns))
+    top, begin, end = top_of(link, n, UPPER), first * (TILE // DEPTH), link * (TILE // DEPTH)
+    ready, owed = begin, zeros_like(tile)
+    for step in range(begin - 1, end):
+        if (step >= begin) & (step >= ready):
+            ready = wait_for(PROGRESS, chain, chain, step // (TILE // DEPTH), MAILED=False) * (TILE // DEPTH)
+            request(x_ring.index(step % 2), X, x, member, left, depth_of(step, n, DEPTH, UPPER), columns, n)
+        async_copy.commit_group()
+        if step + 1 < end:
+            ahead = depth_of(step + 1, n, DEPTH, UPPER)
+            request(t_ring.index((step + 1) % 2), T, t, member, top, ahead, n, n)
+            if step + 1 < ready:
+                request(x_ring.index((step + 1) % 2), X, x, member, left, ahead, columns, n)
+        async_copy.commit_group()
+        if step >= begin:
+            async_copy.wait_group(1)
+            barrier()  # every lane's share of this step has arrived
+            tile, owed = compensated(tile, unscaled_product(x_ring.index(step % 2), t_ring.index(step % 2), owed))
+            barrier()  # no lane still reads the stage that is refilled next
+    return tile
+
+
+@gluon.jit(do_not_specialize=["t", "B", "b", "x", "chains", "cohort", "n", "columns", "unit", "staircase"])
+def tile_solve(
+    T: gl.tensor, t: Strides, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: Strides, FLAGS: gl.tensor,
+    chains: gl.tensor, cohort: gl.tensor, n: gl.tensor, columns: gl.tensor, unit: gl.tensor, staircase: gl.tensor,
+    UPPER: gl.constexpr, CHAINED: gl.constexpr,
+) -> None:  # fmt: skip
+    """B and X come transposed. With `staircase`, X is B, and both it and T are zero below the diagonal."""
+    follow_previous_launch(CHAINED)
+    chain, link = draw_link(FLAGS, chains, cohort)
+    member, left = chain // gl.cdiv(columns, TILE), chain % gl.cdiv(columns, TILE) * TILE
+    top, first = top_of(link, n, UPPER), staircase * gl.maximum(0, gl.cdiv(n, TILE) - 1 - left // TILE)
+    if link >= first:
+        own, rows = indices(TILE, TILE, mma_layout(T.dtype.element_ty, 1, 1))
+        mask = (own < columns - left) & (rows < n - top)
+        tile = gl.load(entries(B, b, member, left + own, top + rows), mask, other=0.0)
+        t_ii = stage_diagonal(T, t, member, top, n, unit, UPPER)
+        if FLAGS is not None:
+            task = (member, chain, first, link, left, n, columns)
+            tile = minus_earlier_links(tile, T, t, X, x, FLAGS + HEADER, task, UPPER)
+        tile = relayout(tile, BY_ROW, False)
+        solved = in_solving_order(solve_rows(in_solving_order(tile, UPPER), t_ii), UPPER)
+
+        if x.lines_are_columns:  # the lanes already lie along the lines
+            down, across = indices(TILE, TILE, BY_ROW)
+            where = X + offsets(x, member, left + down, top + across)
+            gl.store(where, solved, (down < columns - left) & (across < n - top))
+        else:
+            pointers, inside = locate(X, x, member, left, top, columns, n, TILE, TILE)
+            LINES: gl.constexpr = pointers.type.layout
+            gl.store(pointers, relayout(solved, LINES, False), inside)
+        if FLAGS is not None:
+            publish(FLAGS + HEADER, chain, link)
+
+
+def launch_tile_solve(
+    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, cohort: int, chained: bool,
+    *, upper: bool, unit: bool, staircase: bool,
+) -> Launch:  # fmt: skip
+    """Chains advance in cohorts, so that the part of X in use fits in L2."""
+    batch, n, columns = X.shape
+    chains, links = batch * triton.cdiv(columns, TILE.value), triton.cdiv(n, TILE.value)
+    counters = flags.take(chains * COUNTER_STRIDE.value) if links > 1 else None
+    vectors = links > 1 and all(strides_of(each, vectors=True).vector.value > 1 for each in (T, X.mT))  # fewer variants
+    matrices = dict(T=T, t=strides_of(T, vectors), B=B, b=B.mT.stride(), X=X, x=strides_of(X.mT, vectors))
+    numbers = dict(chains=chains, cohort=min(cohort, chains), n=n, columns=columns, unit=int(unit))
+    variant = dict(FLAGS=counters, staircase=int(staircase), UPPER=upper, num_warps=1) | chaining(chained)
+    return tile_solve, chains * links, matrices | numbers | variant

@@ -1,0 +1,96 @@
+"""`vector_solve`:  T x = b  for each column b by itself, at any n, in one launch. For a B of few columns.
+
+One warp owns 32 entries of x, one a lane:
+
+    x[i] := T[i,i]⁻¹ (b[i] - Σ T[i,k] x[k])
+
+The tiles of T do not depend on anything, so they stream through a ring in shared memory well ahead of their use.
+Each x[k] comes by `vector_mail`. A warp reads just the part of B that it will overwrite, so X may be B.
+"""
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from gluon_kernels.compat import barrier
+from gluon_kernels.launch import Launch
+from gluon_kernels.solve.chains import Flags, draw_link, top_of
+from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.vector_mail import flags_for, mailbox, post, receive
+from gluon_kernels.tile.fetch import locate, request
+from gluon_kernels.tile.long_sums import compensated, zeros_like
+from gluon_kernels.tile.products import TILE
+from gluon_kernels.tile.registers import BY_LANE, BY_ROW, swizzled
+from gluon_kernels.tile.strided import Strides, entries, strides_of
+from gluon_kernels.tile.substitution import diagonal_reciprocals, substitute
+
+STAGES = gl.constexpr(3)
+IN_EVERY_LANE = gl.constexpr(gl.SliceLayout(0, BY_ROW.value))
+
+
+@gluon.jit
+def row_sums(products: gl.tensor) -> gl.tensor:
+    """In four independent parts, since the next link waits for this."""
+    parts = gl.sum(gl.reshape(products, [TILE, TILE // 4, 4]), 1)
+    return gl.convert_layout(gl.sum(parts, 1), BY_LANE, assert_trivial=True)
+
+
+@gluon.jit
+def minus_earlier_links(
+    total: gl.tensor, T: gl.tensor, t: Strides, FLAGS: gl.tensor, member: gl.tensor, chain: gl.tensor, link: gl.tensor,
+    n: gl.tensor, UPPER: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """total - Σ T[i,k] x[k]"""
+    dtype: gl.constexpr = T.dtype.element_ty
+    ring = gl.allocate_shared_memory(dtype, [STAGES, TILE, TILE], swizzled(dtype, t.lines_are_columns))
+    owed = zeros_like(total)
+    for k in range(1 - STAGES, link):
+        ahead = k + STAGES - 1
+        if ahead < link:
+            request(ring.index(ahead % STAGES), T, t, member, top_of(link, n, UPPER), top_of(ahead, n, UPPER), n, n)
+        async_copy.commit_group()
+        if k >= 0:
+            async_copy.wait_group(STAGES - 1)
+            barrier()  # every lane's share of step k has arrived
+            t_ik = ring.index(k % STAGES).load(BY_ROW)
+            barrier()  # no lane still reads the stage that is refilled next
+            x_k = receive(mailbox(FLAGS, chain, k, n, dtype), dtype)
+            total, owed = compensated(total, owed + row_sums(t_ik * gl.convert_layout(x_k, IN_EVERY_LANE)[None, :]))
+    return total
+
+
+@gluon.jit(do_not_specialize=["t", "B", "b", "X", "x", "chains", "n", "columns", "unit"])
+def vector_solve(
+    T: gl.tensor, t: Strides, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, FLAGS: gl.tensor,
+    chains: gl.tensor, n: gl.tensor, columns: gl.tensor, unit: gl.tensor, UPPER: gl.constexpr, CHAINED: gl.constexpr,
+) -> None:  # fmt: skip
+    follow_previous_launch(CHAINED)
+    dtype: gl.constexpr = T.dtype.element_ty
+    chain, link = draw_link(FLAGS, chains, chains)
+    member, column, top = chain // columns, chain % columns, top_of(link, n, UPPER)
+    rows = top + gl.arange(0, TILE, BY_LANE)
+    values = gl.load(entries(B, b, member, rows, column), rows < n, other=0.0)
+    pointers, mask = locate(T, t, member, top, top, n, n, TILE, TILE)
+    t_ii = gl.load(pointers, mask, other=0.0)
+    reciprocals = diagonal_reciprocals(T, t, member, rows, n, unit)
+    t_ii = gl.convert_layout(t_ii, BY_ROW)
+    if FLAGS is not None:  # rows past n come first in an upper triangle, and must stay zero
+        values = gl.where(rows < n, minus_earlier_links(values, T, t, FLAGS, member, chain, link, n, UPPER), 0.0)
+    (solved,) = substitute(((t_ii,),), (reciprocals,), (values[:, None],), UPPER)
+    solved = gl.convert_layout(gl.reshape(solved, [TILE]), BY_LANE, assert_trivial=True)
+    if FLAGS is not None and (link + 1) * TILE < n:
+        post(mailbox(FLAGS, chain, link, n, dtype), solved)
+    gl.store(entries(X, x, member, rows, column), solved, rows < n)
+
+
+def launch_vector_solve(
+    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, chained: bool, *, upper: bool, unit: bool
+) -> Launch:
+    batch, n, columns = X.shape
+    chains, links = batch * columns, triton.cdiv(n, TILE.value)
+    mail = flags.take(flags_for(chains, links, T.element_size())) if links > 1 else None
+    matrices = dict(T=T, t=strides_of(T, vectors=True), B=B, b=B.stride(), X=X, x=X.stride(), FLAGS=mail)
+    numbers = dict(chains=chains, n=n, columns=columns, unit=int(unit), UPPER=upper, num_warps=1)
+    return vector_solve, chains * links, matrices | numbers | chaining(chained)

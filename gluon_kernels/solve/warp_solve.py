@@ -1,0 +1,143 @@
+"""`solve_q4`: solve  L Lᵀ X = B  for n <= 64, with L in the registers of one warp as in `warp_local`.
+
+It either loads L, or factors A itself and never stores the factor. Then:
+
+    L Y = B        for each COLUMNS columns of B; Y goes to the place of X
+    L := Lᵀ        block by block, so that a lane again holds rows
+    Lᵀ X = Y       each lane reads back the entries of Y that it wrote
+
+Where B has many columns and the batch is small, several warps factor the same matrices and share out the columns.
+"""
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from gluon_kernels.factor.warp_local import is_exact, load_triangle, transposed
+from gluon_kernels.launch import Launch
+from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.tile.pivots import NO_FAILURE, factor_block_column, failing_minor
+from gluon_kernels.tile.registers import BY_LANE, BY_ROW
+from gluon_kernels.tile.roots import rsqrt
+from gluon_kernels.tile.strided import Strides, entries, indices, strides_of
+from gluon_kernels.tile.substitution import diagonal_reciprocals, substitute
+
+ENOUGH_WARPS = 1024
+
+
+@gluon.jit
+def sweep(
+    blocks: gl.tuple, reciprocals: gl.tuple, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, task: gl.tuple,
+    COLUMNS: gl.constexpr, UPPER: gl.constexpr,
+) -> None:  # fmt: skip
+    """X := T⁻¹ B in the warp's columns. The blocks are in the order of solving."""
+    GROUP: gl.constexpr = blocks[0][0].shape[1]
+    first, batch, n, begin, end = task
+    MOVING: gl.constexpr = gl.BlockedLayout([1, 1], [32 // COLUMNS, COLUMNS], [1, 1], [1, 0])  # for either order of B
+    lanes, across = indices(32, COLUMNS, MOVING)
+    member = first + lanes // GROUP
+    rows: gl.tuple = ()
+    for r in gl.static_range(len(blocks)):
+        rows += ((len(blocks) - 1 - r if UPPER else r) * GROUP + lanes % GROUP,)
+    for left in range(begin, end, COLUMNS):
+        live = (member < batch) & (left + across < end)
+        values = [gl.load(entries(B, b, member, own, left + across), live & (own < n), other=0.0) for own in rows]
+        values = substitute(blocks, reciprocals, [gl.convert_layout(each, BY_ROW) for each in values], UPPER)
+        for r in gl.static_range(len(blocks)):
+            where = entries(X, x, member, rows[r], left + across)
+            gl.store(where, gl.convert_layout(values[r], MOVING), live & (rows[r] < n))
+
+
+@gluon.jit
+def solve_with(
+    lower: gl.tuple, reciprocals: gl.tuple, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, task: gl.tuple,
+    COLUMNS: gl.constexpr,
+) -> None:  # fmt: skip
+    """`lower[c]` is block column c of L, from the diagonal down."""
+    BLOCKS: gl.constexpr = len(lower)
+    forward: gl.tuple = ()
+    for r in gl.static_range(BLOCKS):
+        block_row: gl.tuple = ()
+        for c in gl.static_range(r + 1):
+            block_row += (lower[c][r - c],)
+        forward += (block_row,)
+    sweep(forward, reciprocals, B, b, X, x, task, COLUMNS, False)
+
+    backward: gl.tuple = ()
+    scales: gl.tuple = ()
+    for c in gl.static_range(BLOCKS - 1, -1, -1):
+        block_row = ()
+        for r in gl.static_range(BLOCKS - 1, c - 1, -1):
+            block_row += (gl.convert_layout(transposed(lower[c][r - c], lower[0][0].shape[1]), BY_ROW),)
+        backward += (block_row,)
+        scales += (reciprocals[c],)
+    sweep(backward, scales, X, x, X, x, task, COLUMNS, True)
+
+
+@gluon.jit
+def factor_and_keep(blocks: gl.tuple, n: gl.tensor) -> gl.tuple:
+    """The block columns of L, the reciprocals of its diagonal, and for each matrix its `info` and log-determinant."""
+    GROUP: gl.constexpr = blocks[0][0].shape[1]
+    BLOCKS: gl.constexpr = len(blocks)
+    row = gl.arange(0, 32, BY_LANE) % GROUP
+    failure, logarithms = gl.full([32], NO_FAILURE, gl.int32, BY_LANE), gl.full([32], 0, blocks[0][0].dtype, BY_LANE)
+    lower: gl.tuple = ()
+    reciprocals: gl.tuple = ()
+    for c in gl.static_range(BLOCKS):
+        block_column, blocks, pivots = factor_block_column(blocks, is_exact(GROUP, BLOCKS))
+        failure = gl.minimum(failure, failing_minor(pivots, c * GROUP + row, n))
+        pivots = gl.where(c * GROUP + row < n, pivots, 1.0)
+        logarithms += gl.log(pivots)
+        reciprocals += (rsqrt(pivots),)
+        # In Lᵀ the rows past n would come first, so here they have to be zero.
+        last = gl.where(((BLOCKS - 1) * GROUP + row < n)[:, None], block_column[BLOCKS - 1 - c], 0.0)
+        lower += (block_column[: BLOCKS - 1 - c] + (last,),)
+    failure = gl.min(gl.reshape(failure, [32 // GROUP, GROUP]), 1)
+    logarithm = gl.sum(gl.reshape(logarithms, [32 // GROUP, GROUP]), 1)
+    return lower, reciprocals, gl.where(failure == NO_FAILURE, 0, failure), logarithm
+
+
+@gluon.jit(do_not_specialize=["a", "B", "b", "X", "x", "info_stride", "batch", "n", "columns", "share"])
+def solve_q4(
+    A: gl.tensor, a: Strides, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, INFO: gl.tensor,
+    info_stride: gl.tensor, batch: gl.tensor, n: gl.tensor, columns: gl.tensor, share: gl.tensor,
+    GROUP: gl.constexpr, BLOCKS: gl.constexpr, COLUMNS: gl.constexpr, CHAINED: gl.constexpr,
+) -> None:  # fmt: skip
+    """A warp solves for `share` columns. If INFO is None, A is L already. If B is None, X gets log det A."""
+    follow_previous_launch(CHAINED)
+    warps = gl.cdiv(columns, share)
+    first, begin = (gl.program_id(0) // warps).to(gl.int64) * (32 // GROUP), gl.program_id(0) % warps * share
+    blocks = load_triangle(A, a, (first, batch), n, GROUP, BLOCKS)
+    if INFO is None:
+        lane = gl.arange(0, 32, BY_LANE)
+        member = gl.minimum(first + lane // GROUP, batch - 1)
+        lower: gl.tuple = ()
+        reciprocals: gl.tuple = ()
+        for c in gl.static_range(BLOCKS):
+            lower += ([block_row[c] for block_row in blocks[c:]],)
+            reciprocals += (diagonal_reciprocals(A, a, member, c * GROUP + lane % GROUP, n, gl.to_tensor(0)),)
+    else:
+        lower, reciprocals, info, logarithm = factor_and_keep(blocks, n)
+        members = first + gl.arange(0, 32 // GROUP, info.type.layout)
+        gl.store(INFO + members * info_stride, info, members < batch)
+    if B is None:
+        gl.store(X + members, logarithm, members < batch)
+    else:
+        task = (first, batch, n, begin, gl.minimum(begin + share, columns))
+        solve_with(lower, reciprocals, B, b, X, x, task, COLUMNS)
+
+
+def launch_warp_solve(
+    A: torch.Tensor, B: torch.Tensor | None, X: torch.Tensor, info: torch.Tensor | None, chained: bool
+) -> Launch:
+    batch, n, _ = A.shape
+    group = 4 if n <= 16 else 8 if n <= 32 else 16 if A.dtype == torch.float32 else 32
+    columns, warps = 1 if B is None else B.shape[-1], triton.cdiv(batch * group, 32)
+    together = 1 if columns == 1 else 4
+    share = together * triton.cdiv(columns, together * triton.cdiv(ENOUGH_WARPS, warps))
+    matrices = dict(A=A, a=strides_of(A, vectors=n > 16), B=B, b=None if B is None else B.stride(), X=X, x=X.stride())
+    matrices |= dict(INFO=info, info_stride=0 if info is None else info.stride(0))
+    numbers = dict(batch=batch, n=n, columns=columns, share=share)
+    variant = dict(GROUP=group, BLOCKS=triton.cdiv(n, group), COLUMNS=together, num_warps=1) | chaining(chained)
+    return solve_q4, warps * triton.cdiv(columns, share), matrices | numbers | variant

@@ -1,0 +1,1 @@
+"""How one warp, CTA or launch waits for another."""

@@ -1,0 +1,87 @@
+"""Who factors which tile of a panel, and how one program waits for another.
+
+A program draws a ticket when it starts. Tickets go out column by column, and a tile depends only on earlier ones.
+So a program waits only for others that already run, however few fit on the GPU and in whatever order they start.
+
+    hopper_panel       ryuko_panel
+    0                  0
+    1  4               1  1             The owner of (j + 1, j) goes on to the diagonal tile beside it,
+    2  5  7            2  4  4          which saves the critical path a trip through memory.
+    3  6  8  9         3  5  6  6
+
+Each ticket number stands for `cohort` consecutive tickets, one for each of that many matrices. Cohorts follow one
+another, so that the shadows in use fit in L2.
+
+Each tile row has a progress counter: for how many columns, from the left, it has stored what others need of it.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from gluon_kernels.compat import barrier
+from gluon_kernels.tile.pivots import NO_FAILURE
+from gluon_kernels.tile.registers import by_row
+
+COUNTER_STRIDE = gl.constexpr(8)  # a 32-byte sector for each counter
+
+
+def tiles_in_panel(rows: int, columns: int) -> int:
+    """In the first `columns` of a triangle with this many rows."""
+    return columns * (2 * rows - columns + 1) // 2
+
+
+@gluon.jit
+def draw_ticket(TICKET: gl.tensor, batch: gl.tensor, cohort: gl.tensor) -> gl.tuple:
+    """This program's matrix, and the number of its task in that matrix."""
+    ticket = gl.atomic_add(TICKET, 1, sem="relaxed")
+    per_cohort = gl.num_programs(0) // batch * cohort
+    start = ticket // per_cohort * cohort
+    ticket %= per_cohort
+    cohort = gl.minimum(cohort, batch - start)
+    return start + ticket % cohort, ticket // cohort
+
+
+@gluon.jit
+def tile_at(task: gl.tensor, first: gl.tensor, rows: gl.tensor) -> gl.tuple:
+    """Number the tiles (i, j) with first <= j <= i < rows, column by column."""
+    # Counted from the last tile, the column with `height` + 1 tiles starts at a triangular number.
+    from_end = (rows - first) * (rows - first + 1) // 2 - 1 - task
+    height = (gl.sqrt(2.0 * from_end.to(gl.float32)) + 0.25).to(gl.int32)
+    height -= (height * (height + 1) // 2 > from_end).to(gl.int32)
+    return rows - 1 - (from_end - height * (height + 1) // 2), rows - 1 - height
+
+
+@gluon.jit
+def load_acquire(pointers: gl.tensor) -> gl.tensor:
+    """Later loads see the stores that `publish` released with the value read."""
+    return gl.inline_asm_elementwise("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def wait_for(PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, k: gl.tensor, MAILED: gl.constexpr) -> gl.tensor:
+    """Wait for the shadows of tiles (i, k) and (j, k). Returns the first column that may still be missing."""
+    threads: gl.constexpr = 32 * gl.num_warps()
+    rows = gl.where(gl.arange(0, threads, gl.SliceLayout(1, by_row(threads))) == 0, i, j)  # one trip reads both
+    ready = k
+    while ready <= k:
+        finished = load_acquire(PROGRESS + rows * COUNTER_STRIDE)
+        if MAILED:  # tile (j, j - 1) comes by mail and is never counted
+            finished = gl.where((rows == j) & (finished == j - 1), j, finished)
+        ready = gl.min(finished, 0)
+    barrier()  # orders each lane's acquire before the other lanes' loads
+    return ready
+
+
+@gluon.jit
+def publish(PROGRESS: gl.tensor, i: gl.tensor, k: gl.tensor) -> None:
+    """Row i is done with column k. A failed matrix publishes too, so nothing waits for ever."""
+    barrier()  # orders every lane's stores before the one lane's release
+    gl.atomic_xchg(PROGRESS + i * COUNTER_STRIDE, k + 1, sem="release")
+
+
+@gluon.jit
+def report(INFO: gl.tensor, failure: gl.tensor) -> None:
+    """Keep the smallest failing order, whichever program gets here first."""
+    if failure != NO_FAILURE:
+        gl.atomic_cas(INFO, 0, failure, sem="relaxed")
+        gl.atomic_min(INFO, failure, sem="relaxed")
