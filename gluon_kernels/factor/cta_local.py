@@ -80,7 +80,7 @@ def minus_stored(block: gl.tensor, FACTOR: gl.tensor, strides: Strides, n: gl.te
     down, columns = indices(DEPTH, TILE, gl.DotOperandLayout(1, layout, 1))
     columns += c * TILE
     barrier()  # orders the stores of the earlier block columns before these loads
-    total = gl.full(block.shape, 0, gl.float64, layout)
+    total = gl.zeros(block.shape, gl.float64, layout)
     for k in range(0, c * TILE, DEPTH):
         left = gl.load(FACTOR + offsets(strides, gl.program_id(0), rows, k + across), (rows >= c * TILE) & (rows < n))
         right = gl.load(FACTOR + offsets(strides, gl.program_id(0), columns, k + down), columns < n)

@@ -59,7 +59,7 @@ def unpack(block: gl.tensor, strides: Strides, SIZE: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def pack(columns: gl.tuple, strides: Strides, SIZES: gl.tensor, size: gl.tensor) -> gl.tensor:
     """The inverse of `unpack`, with zeros above the diagonal."""
-    zero = gl.full([MATRICES], 0, columns[0][0].dtype, columns[0][0].type.layout)
+    zero = gl.zeros_like(columns[0][0])
     lower: gl.tuple = ()
     for c in gl.static_range(len(columns)):
         column: gl.tuple = ()

@@ -131,7 +131,7 @@ def ryuko_panel(
     owns_diagonal = (i == j + 1) & (i < last)
     rows = i * TILE + gl.arange(0, TILE, BY_LANE)
     across = gl.arange(0, TILE, gl.SliceLayout(0, BY_ROW))[None, :]
-    size, zero = size_of(SIZES, member, n), gl.full([TILE, TILE], 0, dtype, BY_ROW)
+    size, zero = size_of(SIZES, member, n), gl.zeros([TILE, TILE], dtype, BY_ROW)
     if SIZES is not None and i * TILE >= size:
         if owns_diagonal:
             store_tile(FACTOR, factor, member, n, i, i, (rows[:, None] == i * TILE + across).to(dtype))
@@ -142,14 +142,14 @@ def ryuko_panel(
     unscale, at_first = reciprocal(load_scales(SCALES, member, n, rows)), load_scales(DIAGONAL, member, n, rows)
 
     # In float64 the sums start from zero (see `minus_product`), and A is loaded while L[j,j] is still being factored.
-    diagonal = gl.full([TILE, TILE], 0, dtype, MMA)
+    diagonal = gl.zeros([TILE, TILE], dtype, MMA)
     if owns_diagonal & (dtype == gl.float32 or j < first):
         diagonal = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
     diagonal = set_aside(diagonal)
 
     solved = zero
     if j >= first:
-        tile = gl.full([TILE, TILE], 0, dtype, MMA)
+        tile = gl.zeros([TILE, TILE], dtype, MMA)
         if dtype == gl.float32:
             tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
         tile, diagonal = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first, PARTS)
@@ -173,7 +173,7 @@ def ryuko_panel(
             if i + 1 < tiles:
                 post(mailbox(MAIL, member, n, i, j), solved)
             if dtype == gl.float64:  # A is in the tile by now, so this sum must not go straight into it
-                square = minus_product(gl.full([TILE, TILE], 0, dtype, MMA), l_ij, l_ij)
+                square = minus_product(gl.zeros([TILE, TILE], dtype, MMA), l_ij, l_ij)
                 diagonal.store(diagonal.load(MMA) + square)
             else:
                 diagonal = minus_product(diagonal, l_ij, l_ij)

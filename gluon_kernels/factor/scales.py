@@ -17,7 +17,7 @@ from gluon_kernels.tile.strided import Strides, indices, inside, offsets
 def scale_for(diagonal: gl.tensor, reach: gl.constexpr = 14) -> gl.tensor:
     """The power of two that takes sqrt(diagonal) to just under 2 ** reach. Finite for any bits."""
     if diagonal.dtype == gl.float64:
-        return gl.full(diagonal.shape, 1, gl.float32, diagonal.type.layout)
+        return gl.full_like(diagonal, 1, dtype=gl.float32)
     else:
         exponent = (diagonal.to(gl.int32, bitcast=True) >> 23) & 0xFF
         return ((127 + reach - ((exponent - 125) >> 1)) << 23).to(gl.float32, bitcast=True)
@@ -33,7 +33,7 @@ def reciprocal(scale: gl.tensor) -> gl.tensor:
 def load_scales(SCALES: gl.tensor, member: gl.tensor, n: gl.tensor, rows: gl.tensor) -> gl.tensor:
     """From SCALES or DIAGONAL, which both have a number for each row."""
     if SCALES is None:
-        return gl.full(rows.shape, 1, gl.float32, rows.type.layout)
+        return gl.full_like(rows, 1, dtype=gl.float32)
     else:
         padded = gl.cdiv(n, TILE) * TILE
         return gl.load(SCALES + member.to(gl.int64) * padded + rows, rows < padded, other=1.0)

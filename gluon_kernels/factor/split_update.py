@@ -16,7 +16,7 @@ from gluon_kernels.factor.steps import new_ring, stage_of, step_rows, tiles_a_st
 from gluon_kernels.factor.update_tiles import locate_tile, tile_update
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
-from gluon_kernels.tile.long_sums import compensated, zeros_like
+from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, minus_product, mma_layout, parts_for, split_product
 from gluon_kernels.tile.ragged import size_of
 from gluon_kernels.tile.strided import Operands, Strides
@@ -51,10 +51,10 @@ def split_update(
     PARTS: gl.constexpr = 1 if dtype == gl.float64 else parts_for(PRECISION)  # of each operand, in a step
     member, i, j = locate_tile(n, first, last, SIZE, SIZE)
     if (j <= i) & (i * TILE < size_of(SIZES, member, n)):
-        tile = gl.full([SIZE, SIZE], 0, dtype, MMA)
+        tile = gl.zeros([SIZE, SIZE], dtype, MMA)
         if dtype == gl.float32:
             tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
-        ring, owed = new_ring(dtype, 2 * STAGES, SIZE, PRECISION), zeros_like(tile)
+        ring, owed = new_ring(dtype, 2 * STAGES, SIZE, PRECISION), gl.zeros_like(tile)
         begin, end = [2 * k if dtype == gl.float64 else k // tiles_a_step(PRECISION) for k in (start, first)]
         for step in range(begin - (STAGES - 1), end):
             async_copy.wait_group(STAGES - 2)

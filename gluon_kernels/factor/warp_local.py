@@ -105,7 +105,7 @@ def store_lines(
     """
     GROUP: gl.constexpr = blocks[0].shape[1]
     SPAN: gl.constexpr = min(32 // GROUP, triton.next_power_of_2(BLOCKS))
-    zero = gl.full([32, GROUP], 0, blocks[0].dtype, BY_ROW)
+    zero = gl.zeros([32, GROUP], blocks[0].dtype, BY_ROW)
     zeros = (zero, zero, zero)
     if strides.lines_are_columns:
         blocks = zeros[:k] + blocks

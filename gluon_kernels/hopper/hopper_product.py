@@ -20,7 +20,7 @@ from gluon_kernels.hopper.warpgroup import SLAB, new_barriers, slab_product, wgm
 from gluon_kernels.launch import Launch
 from gluon_kernels.solve.tile_product import SIZE, UNSPECIALISED, Product, find_task, store_part
 from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
-from gluon_kernels.tile.long_sums import compensated, zeros_like
+from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, split_tf32
 from gluon_kernels.tile.strided import Strides, indices, offsets, whole_vectors
 
@@ -78,8 +78,8 @@ def multiply_steps(
 ) -> None:  # fmt: skip
     buffers, filled, drained = ring
     _, _, _, _, _, begin, end = task
-    total = gl.full([SLAB, SIZE], 0, gl.float32, wgmma_layout(gl.float32))
-    owed = zeros_like(total)
+    total = gl.zeros([SLAB, SIZE], gl.float32, wgmma_layout(gl.float32))
+    owed = gl.zeros_like(total)
     for step in range(gl.cdiv(end - begin, TILE)):
         mbarrier.wait(filled.index(step % STAGES), step // STAGES % 2)
         a_ik, b_jk = stage_of(buffers, step)

@@ -123,7 +123,7 @@ def multiply_steps(
     totals: gl.tuple = ()
     for slab in gl.static_range(SLABS):
         if FROM_ZERO:
-            total = gl.full([SLAB, WIDTH], 0, gl.float32, WGMMA)
+            total = gl.zeros([SLAB, WIDTH], gl.float32, WGMMA)
         else:
             total = load_scaled(SOURCE, source, SCALES, member, n, top + slab * SLAB, j * TILE, (SLAB, WIDTH), WGMMA)
         totals += (total,)

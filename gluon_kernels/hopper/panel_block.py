@@ -23,7 +23,6 @@ from gluon_kernels.factor.scales import load_scales
 from gluon_kernels.sync.mailbox import mailbox
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, report
 from gluon_kernels.tile.cta_pivots import factor_tall, store_roots
-from gluon_kernels.tile.long_sums import zeros_like
 from gluon_kernels.tile.pivots import failing_minor, for_solving, solve_rows
 from gluon_kernels.tile.products import SWIZZLED, TILE, minus_product, mma_layout, new_operand, parts_for, split_into
 from gluon_kernels.tile.ragged import or_identity
@@ -168,7 +167,7 @@ def finish_block(
 ) -> None:  # fmt: skip
     member, n, size, i, j, _ = task
     PARTS: gl.constexpr = parts_for(PRECISION)
-    pivots = zeros_like(unscale)
+    pivots = gl.zeros_like(unscale)
     if i == j:
         pivots = factor_diagonal(block, stored, task, scratch, factor, unscale, INFO, count, DIAGONAL, PARTS)
     else:

@@ -39,7 +39,7 @@ def slab_product(left: gl.tuple, right: gl.tuple, slab: gl.constexpr, owed: gl.t
     That matters most in fp8, whose sums keep only about 14 bits.
     """
     left, right = [part.slice(slab * SLAB, SLAB) for part in left], [part.permute([1, 0]) for part in right]
-    product = gl.full([SLAB, WIDTH], 0, gl.float32, wgmma_layout(left[0].dtype)) if owed is None else owed
+    product = gl.zeros([SLAB, WIDTH], gl.float32, wgmma_layout(left[0].dtype)) if owed is None else owed
     if len(left) == 2:  # low x high and high x low come first
         product = warpgroup_mma(left[1], right[0], product, use_acc=owed is not None, is_async=True)
         product = warpgroup_mma(left[0], right[1], product, is_async=True)

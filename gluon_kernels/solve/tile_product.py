@@ -18,7 +18,7 @@ from gluon_kernels.factor.update_tiles import in_bands
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
 from gluon_kernels.tile.fetch import request
-from gluon_kernels.tile.long_sums import compensated, zeros_like
+from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, mma_layout, operand_layout, unscaled_product
 from gluon_kernels.tile.strided import Strides, entries, indices, strides_of
 
@@ -96,8 +96,8 @@ def tile_product(
     if PART == "whole" or left <= top:
         a_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, a.lines_are_columns))
         b_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, b.lines_are_columns))
-        total = gl.full([SIZE, SIZE], 0, dtype, mma_layout(dtype, 2, 4))
-        owed, steps = zeros_like(total), gl.cdiv(end - begin, DEPTH)
+        total = gl.zeros([SIZE, SIZE], dtype, mma_layout(dtype, 2, 4))
+        owed, steps = gl.zeros_like(total), gl.cdiv(end - begin, DEPTH)
         for step in range(1 - STAGES, steps):
             async_copy.wait_group(STAGES - 2)
             barrier()  # this step has arrived for every warp, and no warp still reads the stage that is refilled next

@@ -21,7 +21,7 @@ from gluon_kernels.solve.chains import HEADER, Flags, draw_link, top_of
 from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, publish, wait_for
 from gluon_kernels.tile.fetch import locate, request
-from gluon_kernels.tile.long_sums import compensated, zeros_like
+from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.pivots import solve_rows
 from gluon_kernels.tile.products import TILE, mma_layout, operand_layout, unscaled_product
 from gluon_kernels.tile.registers import BY_ROW, UNSWIZZLED, column_of, relayout, side_by_side
@@ -74,7 +74,7 @@ def minus_earlier_links(
     t_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, t.lines_are_columns))
     x_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, x.lines_are_columns))
     top, begin, end = top_of(link, n, UPPER), first * (TILE // DEPTH), link * (TILE // DEPTH)
-    ready, owed = begin, zeros_like(tile)
+    ready, owed = begin, gl.zeros_like(tile)
     for step in range(begin - 1, end):
         if (step >= begin) & (step >= ready):
             ready = wait_for(PROGRESS, chain, chain, step // (TILE // DEPTH), MAILED=False) * (TILE // DEPTH)

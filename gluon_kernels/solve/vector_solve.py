@@ -20,7 +20,7 @@ from gluon_kernels.solve.chains import Flags, draw_link, top_of
 from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
 from gluon_kernels.sync.vector_mail import flags_for, mailbox, post, receive
 from gluon_kernels.tile.fetch import locate, request
-from gluon_kernels.tile.long_sums import compensated, zeros_like
+from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW, swizzled
 from gluon_kernels.tile.strided import Strides, entries, strides_of
@@ -45,7 +45,7 @@ def minus_earlier_links(
     """total - Σ T[i,k] x[k]"""
     dtype: gl.constexpr = T.dtype.element_ty
     ring = gl.allocate_shared_memory(dtype, [STAGES, TILE, TILE], swizzled(dtype, t.lines_are_columns))
-    owed = zeros_like(total)
+    owed = gl.zeros_like(total)
     for k in range(1 - STAGES, link):
         ahead = k + STAGES - 1
         if ahead < link:

@@ -81,7 +81,7 @@ def factor_and_keep(blocks: gl.tuple, n: gl.tensor) -> gl.tuple:
     GROUP: gl.constexpr = blocks[0][0].shape[1]
     BLOCKS: gl.constexpr = len(blocks)
     row = gl.arange(0, 32, BY_LANE) % GROUP
-    failure, logarithms = gl.full([32], NO_FAILURE, gl.int32, BY_LANE), gl.full([32], 0, blocks[0][0].dtype, BY_LANE)
+    failure, logarithms = gl.full([32], NO_FAILURE, gl.int32, BY_LANE), gl.zeros([32], blocks[0][0].dtype, BY_LANE)
     lower: gl.tuple = ()
     reciprocals: gl.tuple = ()
     for c in gl.static_range(BLOCKS):

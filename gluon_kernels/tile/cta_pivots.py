@@ -13,7 +13,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.compat import barrier, reinterpret
-from gluon_kernels.tile.long_sums import zeros_like
 from gluon_kernels.tile.pivots import STRIP, factor_strip, minus_multiple, minus_strip, with_pivots
 from gluon_kernels.tile.products import TILE
 from gluon_kernels.tile.registers import UNSWIZZLED, by_row, column_of, four_rows, side_by_side
@@ -39,7 +38,7 @@ def from_warp(exchange: gl.shared_memory_descriptor, c: gl.tensor) -> gl.tuple:
     copied: gl.constexpr = gl.BlockedLayout([1, TILE, STRIP], [32, 1, 1], [WARPS, 1, 1], [2, 1, 0])
     part = reinterpret(exchange, exchange.dtype, [WARPS, TILE, STRIP], UNSWIZZLED).index(c)
     strip = part.load(gl.SliceLayout(0, copied))[None, :, :]
-    copies, _ = gl.broadcast(strip, gl.full([HEIGHT, TILE, STRIP], 0, exchange.dtype, copied))
+    copies, _ = gl.broadcast(strip, gl.zeros([HEIGHT, TILE, STRIP], exchange.dtype, copied))
     return four_rows(copies)
 
 
@@ -65,7 +64,7 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
     lane = gl.arange(0, HEIGHT, gl.SliceLayout(1, by_row(HEIGHT))) % TILE
     pivots = column_of(block, 0)
     columns: gl.tuple = ()
-    later, group = block, zeros_like(block)  # see `minus_strip`
+    later, group = block, gl.zeros_like(block)  # see `minus_strip`
     offer(corners[0], four_columns(block, 0))
     corner = [four_columns(row, 0) for row in from_warp(corners[0], c)]
     for after in gl.static_range(STRIP, TILE + 1, STRIP):

@@ -24,11 +24,6 @@ UNIT = gl.constexpr(2.0**20)  # entries of S A S are under 2²⁸ (see `scales`)
 
 
 @gluon.jit
-def zeros_like(total: gl.tensor) -> gl.tensor:
-    return gl.full(total.shape, 0, total.dtype, total.type.layout)
-
-
-@gluon.jit
 def compensated(total: gl.tensor, product: gl.tensor) -> gl.tuple:
     """total - product, and the part of the product that is still owed. Each result can take its operand's registers."""
     taken = total - (total - product)  # the product, rounded to the total's last place

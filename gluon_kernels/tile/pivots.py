@@ -20,7 +20,6 @@ are summed from zero in groups, and each group is subtracted once (see `long_sum
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from gluon_kernels.tile.long_sums import zeros_like
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW, as_rows, by_row, column_of, from_lane, replaced, side_by_side
 from gluon_kernels.tile.roots import over_root, root, rsqrt
 
@@ -92,7 +91,7 @@ def minus_strip(block: gl.tensor, group: gl.tensor, strip: gl.tuple, rows: gl.tu
     if block.shape[1] <= SUMMED:
         return upcoming, upcoming, group
     elif (first + STRIP) % SUMMED == 0:
-        return upcoming, block - plus_products(group, strip, rows), zeros_like(group)
+        return upcoming, block - plus_products(group, strip, rows), gl.zeros_like(group)
     else:
         return upcoming, block, plus_products(group, strip, rows)
 
@@ -101,7 +100,7 @@ def minus_strip(block: gl.tensor, group: gl.tensor, strip: gl.tuple, rows: gl.tu
 def minus_block_column(blocks: gl.tuple, strips: gl.tuple) -> gl.tuple:
     """A22 := A22 - L21 L21ᵀ, as one group. `strips[s][r]` has the four columns of strip s in block row r of L21."""
     for c in gl.static_range(len(blocks)):
-        groups = [zeros_like(block_row[0]) for block_row in blocks]
+        groups = [gl.zeros_like(block_row[0]) for block_row in blocks]
         for s in gl.static_range(len(strips)):
             rows = as_rows(strips[s][c], blocks[0][0].shape[1])
             for r in gl.static_range(c, len(blocks)):
@@ -120,9 +119,9 @@ def factor_block_column(blocks: gl.tuple, EXACT: gl.constexpr) -> gl.tuple:
     """
     GROUP: gl.constexpr = blocks[0][0].shape[1]
     lane = gl.arange(0, 32, BY_LANE) % GROUP
-    pivots = gl.full([32], 0, blocks[0][0].dtype, BY_LANE)
+    pivots = gl.zeros([32], blocks[0][0].dtype, BY_LANE)
     upcoming = [block_row[0] for block_row in blocks]
-    later, groups = upcoming, [zeros_like(block) for block in upcoming]  # see `minus_strip`
+    later, groups = upcoming, [gl.zeros_like(block) for block in upcoming]  # see `minus_strip`
     strips: gl.tuple = ()
     for first in gl.static_range(0, GROUP, STRIP):
         own: gl.tuple = ()
@@ -168,7 +167,7 @@ def solve_rows(block: gl.tensor, transposed: gl.shared_memory_descriptor, roundi
         multipliers = transposed.slice(first, SPAN, 1)
         reciprocals, _ = gl.broadcast(multipliers.slice(31, 1).load(layout), span)
         for earlier in gl.static_range(0, first, SUMMED):
-            group = zeros_like(span)
+            group = gl.zeros_like(span)
             for k in gl.static_range(earlier, min(first, earlier + SUMMED)):
                 group += columns[k] * multipliers.slice(k, 1).load(layout)
             span -= group
@@ -198,5 +197,5 @@ def lower_triangle(block: gl.tensor, pivots: gl.tensor, EXACT: gl.constexpr) -> 
 def failing_minor(pivots: gl.tensor, rows: gl.tensor, n: gl.tensor) -> gl.tensor:
     """The 1-based order of each row whose pivot is not a finite, positive, normal number; otherwise NO_FAILURE."""
     smallest: gl.constexpr = 2.0**-1022 if pivots.dtype == gl.float64 else 2.0**-126
-    passes = (pivots >= gl.full(pivots.shape, smallest, pivots.dtype, pivots.type.layout)) & (pivots < INFINITY)
+    passes = (pivots >= gl.full_like(pivots, smallest)) & (pivots < INFINITY)
     return gl.where(passes | (rows >= n), NO_FAILURE, rows + 1)

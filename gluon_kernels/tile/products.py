@@ -13,7 +13,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from gluon_kernels.tile.float64_mma import instruction_rows, mma_float64
-from gluon_kernels.tile.long_sums import zeros_like
 
 TILE = gl.constexpr(32)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(64, 16))
@@ -86,7 +85,7 @@ def plain_product(
     packed: gl.constexpr = 32 // left.dtype.primitive_bitwidth
     a = left.load(gl.DotOperandLayout(0, layout, packed))
     b = right.permute([1, 0]).load(gl.DotOperandLayout(1, layout, packed))
-    return mma_v2(a, b, gl.full([a.shape[0], b.shape[1]], 0, gl.float32, layout))
+    return mma_v2(a, b, gl.zeros([a.shape[0], b.shape[1]], gl.float32, layout))
 
 
 @gluon.jit
@@ -111,7 +110,7 @@ def minus_product(total: gl.tensor, left: gl.tuple, right: gl.tuple) -> gl.tenso
     elif len(left) == 1:
         return total - plain_product(left[0], right[0], layout)
     else:
-        return total - split_product(left, right, zeros_like(total))
+        return total - split_product(left, right, gl.zeros_like(total))
 
 
 @gluon.constexpr_function

@@ -78,7 +78,7 @@ def as_rows(columns: gl.tuple, GROUP: gl.constexpr) -> gl.tuple:
     grouped: gl.constexpr = gl.BlockedLayout([1, 1, GROUP, 4], [MATRICES, GROUP, 1, 1], [1, 1, 1, 1], [3, 2, 1, 0])
     strip = gl.reshape(side_by_side([column[:, None] for column in columns]), [MATRICES, GROUP, 4])
     strip = gl.convert_layout(strip, gl.SliceLayout(1, grouped))[:, None, :, :]
-    copies, _ = gl.broadcast(strip, gl.full([MATRICES, GROUP, GROUP, 4], 0, strip.dtype, grouped))
+    copies, _ = gl.broadcast(strip, gl.zeros([MATRICES, GROUP, GROUP, 4], strip.dtype, grouped))
     return four_rows(gl.reshape(copies, [32, GROUP, 4]))
 
 

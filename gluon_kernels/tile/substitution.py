@@ -11,7 +11,6 @@ As in `pivots`, each group of G lanes has a matrix of its own, which may be a tr
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from gluon_kernels.tile.long_sums import zeros_like
 from gluon_kernels.tile.registers import BY_ROW, column_of, replaced
 from gluon_kernels.tile.strided import Strides, indices, offsets
 
@@ -22,7 +21,7 @@ def diagonal_reciprocals(
 ) -> gl.tensor:
     """Correctly rounded, which `/` is only in float64. They are 1 past n, and for a `unit` diagonal."""
     diagonal = gl.load(T + offsets(t, member, rows, rows), (rows < n) & (unit == 0), other=1.0)
-    one = gl.full(diagonal.shape, 1, diagonal.dtype, diagonal.type.layout)
+    one = gl.full_like(diagonal, 1)
     if diagonal.dtype == gl.float64:
         return one / diagonal
     else:
@@ -40,7 +39,7 @@ def substitute(blocks: gl.tuple, reciprocals: gl.tuple, values: gl.tuple, UPPER:
     lanes, columns = indices(32, values[0].shape[1], BY_ROW)
     first_lane, row = (lanes & -GROUP) + 0 * columns, lanes % GROUP
     for c in gl.static_range(len(blocks)):
-        own, groups = values[c], [zeros_like(each) for each in values]
+        own, groups = values[c], [gl.zeros_like(each) for each in values]
         for k in gl.static_range(GROUP - 1 if UPPER else 0, -1 if UPPER else GROUP, -1 if UPPER else 1):
             x_k = gl.gather(own * reciprocals[c][:, None], first_lane + k, 0)
             own = gl.where(row < k if UPPER else row > k, own - column_of(blocks[c][c], k)[:, None] * x_k, own)
