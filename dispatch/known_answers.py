@@ -36,10 +36,10 @@ class Kind(NamedTuple):
 
             return launch_dot(self.dtype, self.form, 16 * self.warps[0])
 
-        from gluon_kernels.known_products import launch_minus_product, launch_slab_product, launch_unscaled_product
+        from gluon_kernels.known_products import launch_minus_product, launch_unscaled_product, launch_warpgroup_product
 
         if self.function == "slab_product":
-            return launch_slab_product(self.form)
+            return launch_warpgroup_product(self.form)
         if self.function == "unscaled_product":
             return launch_unscaled_product(self.dtype, *self.warps)
         return launch_minus_product(self.dtype, self.form, *self.warps)

@@ -179,7 +179,8 @@ class GluonSolver(PortableSolver):
             return super()._panel(T, B, X, form)
         if self._in_vectors(X):
             return launch_vector_solve(T, B, X, self.flags, self.chained, upper=form.upper, unit=form.unit)
-        return launch_tile_solve(T, B, X, self.flags, self.config.cohort_chains, self.chained, **form._asdict())
+        shape = dict(upper=form.upper, unit=form.unit, upper_b=form.staircase)
+        return launch_tile_solve(T, B, X, self.flags, self.config.cohort_chains, self.chained, **shape)
 
     def _fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
         from gluon_kernels.solve.warp_solve import launch_warp_solve

@@ -7,7 +7,7 @@ FORM says how the operands wait in shared memory:
 
     "full"      both parts that `split_into` makes
     "high"      the first of them alone
-    "fast"      one step of the history, in fp16
+    "fast"      one step of the quantized copy, in fp16
     "coarse"    the same, in fp8
     "tf32"      both parts that `split_tf32` makes
 """
@@ -18,8 +18,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from gluon_kernels.compat import barrier
-from gluon_kernels.factor.steps import new_ring
-from gluon_kernels.hopper.warpgroup import SLAB, WIDTH, slab_product
+from gluon_kernels.factor.steps import new_step_buffers
+from gluon_kernels.hopper.warpgroup import SUBTILE, WIDTH, warpgroup_product
 from gluon_kernels.launch import Launch
 from gluon_kernels.tile.products import (
     TILE,
@@ -56,7 +56,7 @@ def in_parts(tile: gl.tensor, FORM: gl.constexpr) -> gl.tuple:
         layout: gl.constexpr = gl.NVMMASharedLayout(128, 32)
         parts = [gl.allocate_shared_memory(gl.float32, tile.shape, layout, part) for part in split_tf32(tile)]
     else:
-        parts = (new_ring(tile.dtype, 1, tile.shape[0], FORM).index(0),)
+        parts = (new_step_buffers(tile.dtype, 1, tile.shape[0], FORM).index(0),)
         parts[0].store(tile.to(parts[0].dtype))
     return parts
 
@@ -87,16 +87,16 @@ def known_unscaled_product(
 
 
 @gluon.jit
-def known_slab_product(
+def known_warpgroup_product(
     LEFT: gl.tensor, RIGHT: gl.tensor, TOTAL: gl.tensor, DEPTH: gl.constexpr, FORM: gl.constexpr
 ) -> None:
-    left = in_parts(load_operand(LEFT, SLAB, DEPTH), FORM)
+    left = in_parts(load_operand(LEFT, SUBTILE, DEPTH), FORM)
     right = in_parts(load_operand(RIGHT, WIDTH, DEPTH), FORM)
     fence_async_shared()  # orders this lane's stores before the tensor cores' reads
     barrier()  # and every lane's before any warp's product
-    product = slab_product(left, right, 0)
+    product = warpgroup_product(left, right, 0)
     layout: gl.constexpr = product.type.layout
-    where = tile_at(TOTAL, SLAB, WIDTH, layout)
+    where = tile_at(TOTAL, SUBTILE, WIDTH, layout)
     gl.store(where, gl.load(where) - product)
 
 
@@ -122,7 +122,7 @@ def launch_unscaled_product(dtype: torch.dtype, down: int, across: int) -> Launc
     return known_unscaled_product, 1, matrices(dtype, down * TILE.value, across * TILE.value, depth) | variant
 
 
-def launch_slab_product(form: str) -> Launch:
+def launch_warpgroup_product(form: str) -> Launch:
     """For sm_90 only."""
     variant = dict(DEPTH=depth_of(form), FORM=form, num_warps=4)
-    return known_slab_product, 1, matrices(torch.float32, SLAB.value, WIDTH.value, depth_of(form)) | variant
+    return known_warpgroup_product, 1, matrices(torch.float32, SUBTILE.value, WIDTH.value, depth_of(form)) | variant

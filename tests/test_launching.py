@@ -87,9 +87,7 @@ def test_a_view_is_launched_with_its_own_address(driver):
 
     T, B = torch.empty(1, 9, 9, device="meta")[:, 1:, 1:], torch.empty(1, 8, 5, device="meta")
     scratch = torch.empty(1, 8, 5, device="meta")
-    launch = launch_vector_solve(
-        T[:, 4:, 4:], B[:, 4:], scratch[:, 4:], flags=None, chained=False, upper=False, unit=False
-    )
+    launch = launch_vector_solve(T[:, 4:, 4:], B[:, 4:], scratch[:, 4:], flags=None, pdl=False, upper=False, unit=False)
     real = torch.empty(1, 9, 9)[:, 1:, 1:], torch.empty(1, 8, 5)
     runners.native_runner(Program([launch], [T, B], slice(1, 2)), PROBLEM.device, H100)(*real)
     expected = real[0][:, 4:, 4:].data_ptr(), real[1][:, 4:].data_ptr(), driver.tensors[-1].data_ptr() + 4 * 5 * 4

@@ -101,8 +101,8 @@ def test_at_the_limits_32_bits_number_every_tile(n):
         return [np.array(translate(function)(*(value(x, width) for x in numbers), *options)) for width in ("i4", "i8")]
 
     pairs = [
-        in_each_width(packed.shadow_rows, member, n, tiles - 1, tiles - 2),
-        in_each_width(quantized.history_row, member, n, tiles - 1, (tiles - 1) // 4 * 4 - 1, options=["fast"]),
+        in_each_width(packed.packed_rows, member, n, tiles - 1, tiles - 2),
+        in_each_width(quantized.quantized_row, member, n, tiles - 1, (tiles - 1) // 4 * 4 - 1, options=["fast"]),
     ]
     assert all(np.array_equal(*pair) for pair in pairs)
     assert in_each_width(schedule.tile_at, tiles - 1, 0, tiles)[0].tolist() == [tiles - 1, 0]

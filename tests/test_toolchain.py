@@ -147,7 +147,7 @@ def observe(program, device, library):
     kinds = compiler.variant_of(program.launches[0]).types
     values = planned_values(tuple(arguments[name] for name in kernel.arg_names), kinds, address)
     planned = dict(programs=programs, other_axes=1, threads=32 * compiled.metadata.num_warps, stream=STREAM)
-    planned |= dict(function=compiled.function, chained=arguments.get("CHAINED", False))
+    planned |= dict(function=compiled.function, chained=arguments.get("PDL", False))
     planned["values"] = [*values, 0, 0]  # Triton adds two pointers to scratch of its own
     memory = dict(needed=compiled.metadata.shared, reserved=arguments.get(RESERVED, 0))
     return dict(launched=seen, planned=planned, ptx=compiled.asm["ptx"]) | memory

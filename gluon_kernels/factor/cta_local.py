@@ -5,9 +5,9 @@ For each block column c of 32, from the left,
     A[:,c] := A[:,c] - Σ L[:,k] L[c,k]ᵀ        on tensor cores
     L[:,c] := A[:,c] L[c,c]⁻ᵀ                  in the same pivot loop that factors A[c,c]: see `cta_pivots`
 
-In float32 the shadow stays in shared memory. In float64 it would not fit every GPU's, so the operands are read back
-from the factor. There is no scratch, and nothing waits for another CTA. A block column is read before it is
-written, so the factor may replace the source.
+In float32 the finished columns stay in shared memory, packed as the two parts that `products` multiplies. In float64
+they would not fit every GPU's, so they are read back from the factor. There is no scratch, and nothing waits for
+another CTA. A block column is read before it is written, so the factor may replace the source.
 """
 
 import torch
@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from gluon_kernels.compat import barrier, reinterpret
 from gluon_kernels.factor.scales import reciprocal, scale_for
 from gluon_kernels.launch import Launch
-from gluon_kernels.sync.dependent_launch import admit_next_launch, chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import admit_next_launch, follow_previous_launch, pdl_options
 from gluon_kernels.tile.cta_pivots import factor_tall, store_roots
 from gluon_kernels.tile.pivots import NO_FAILURE, failing_minor
 from gluon_kernels.tile.products import (
@@ -63,17 +63,19 @@ def store_block_column(FACTOR: gl.tensor, strides: Strides, n: gl.tensor, c: gl.
 
 
 @gluon.jit
-def minus_shadow(block: gl.tensor, shadow: gl.shared_memory_descriptor, c: gl.tensor) -> gl.tensor:
+def minus_packed(block: gl.tensor, packed: gl.shared_memory_descriptor, c: gl.tensor) -> gl.tensor:
+    """block - Σ L[:,k] L[c,k]ᵀ, with L from shared memory. Buffers 2k and 2k + 1 hold block column k."""
     WARPS: gl.constexpr = gl.num_warps()
-    tiles = reinterpret(shadow, gl.float16, [shadow.shape[0] * WARPS, TILE, TILE], SWIZZLED)
+    tiles = reinterpret(packed, gl.float16, [packed.shape[0] * WARPS, TILE, TILE], SWIZZLED)
     for k in range(c):
-        left = [shadow.index(2 * k + part) for part in (0, 1)]
+        left = [packed.index(2 * k + part) for part in (0, 1)]
         block = minus_product(block, left, [tiles.index((2 * k + part) * WARPS + c) for part in (0, 1)])
     return block
 
 
 @gluon.jit
 def minus_stored(block: gl.tensor, FACTOR: gl.tensor, strides: Strides, n: gl.tensor, c: gl.tensor) -> gl.tensor:
+    """The same in float64, with L read back from the factor."""
     DEPTH: gl.constexpr = TILE // 2
     layout: gl.constexpr = block.type.layout
     rows, across = indices(block.shape[0], DEPTH, gl.DotOperandLayout(0, layout, 1))
@@ -91,12 +93,12 @@ def minus_stored(block: gl.tensor, FACTOR: gl.tensor, strides: Strides, n: gl.te
 @gluon.jit(do_not_specialize=["source", "factor", "n"])
 def one_q4_128(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
-    n: gl.tensor, CHAINED: gl.constexpr,
+    n: gl.tensor, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     WARPS: gl.constexpr = gl.num_warps()
     ROWS: gl.constexpr = by_row(32 * WARPS)
-    SHADOWED: gl.constexpr = SOURCE.dtype.element_ty == gl.float32
+    IN_SHARED: gl.constexpr = SOURCE.dtype.element_ty == gl.float32
     size = size_of(SIZES, gl.program_id(0), n)
     rows = gl.arange(0, 32 * WARPS, gl.SliceLayout(1, ROWS))
     across = gl.arange(0, TILE, gl.SliceLayout(0, ROWS))[None, :]
@@ -104,29 +106,29 @@ def one_q4_128(
     unscale = reciprocal(scale)
     upcoming = load_block_column(SOURCE, source, n, gl.to_tensor(0))
     MMA: gl.constexpr = upcoming.type.layout
-    if SHADOWED:
+    if IN_SHARED:
         scales = gl.allocate_shared_memory(gl.float32, [32 * WARPS], gl.SwizzledSharedLayout(1, 1, 1, [0]), scale)
         scales_by_tile = reinterpret(scales, gl.float32, [WARPS, TILE], scales.layout)
-        shadow = new_parts(gl.float32, 2 * (WARPS - 1), 32 * WARPS)
+        packed = new_parts(gl.float32, 2 * (WARPS - 1), 32 * WARPS)
     pivots = gl.full([32 * WARPS], 1, upcoming.dtype, gl.SliceLayout(1, ROWS))
 
     for c in range(gl.cdiv(size, TILE)):
-        if SHADOWED:
+        if IN_SHARED:
             block = upcoming * scales.load(gl.SliceLayout(1, MMA))[:, None]
-            block = minus_shadow(block * scales_by_tile.index(c).load(gl.SliceLayout(0, MMA))[None, :], shadow, c)
+            block = minus_packed(block * scales_by_tile.index(c).load(gl.SliceLayout(0, MMA))[None, :], packed, c)
         else:
             block = minus_stored(upcoming, FACTOR, factor, n, c)
-        upcoming = load_block_column(SOURCE, source, n, c + 1)  # travels during the pivot loop
+        upcoming = load_block_column(SOURCE, source, n, c + 1)  # prefetch: it arrives during the pivot loop
 
         finished, tile_pivots = factor_tall(relayout(block, ROWS, False), c)
         pivots = gl.where(rows // TILE == c, tile_pivots * unscale * unscale, pivots)
-        if SHADOWED and (c + 1) * TILE < size:
-            split_into((shadow.index(2 * c), shadow.index(2 * c + 1)), finished)
+        if IN_SHARED and (c + 1) * TILE < size:
+            split_into((packed.index(2 * c), packed.index(2 * c + 1)), finished)
         columns = c * TILE + across
         finished = gl.where(across <= (rows - c * TILE)[:, None], finished * unscale[:, None], 0.0)
         store_block_column(FACTOR, factor, n, c, or_identity(SIZES, size, finished, rows[:, None], columns))
 
-    admit_next_launch(CHAINED)
+    admit_next_launch(PDL)
     if SIZES is not None:
         for c in range(gl.cdiv(size, TILE), gl.cdiv(n, TILE)):
             store_block_column(FACTOR, factor, n, c, (rows[:, None] == c * TILE + across).to(upcoming.dtype))
@@ -135,10 +137,10 @@ def one_q4_128(
     gl.store(INFO + gl.program_id(0), or_bad_size(SIZES, size, gl.where(first_failure == NO_FAILURE, 0, first_failure)))
 
 
-def launch_cta_local(operands: Operands, chained: bool) -> Launch:
+def launch_cta_local(operands: Operands, pdl: bool) -> Launch:
     """Factor a batch of n <= 128."""
     batch, n, _ = operands.source.shape
-    options = dict(num_warps=2 if n <= 64 else 4) | chaining(chained)
+    options = dict(num_warps=2 if n <= 64 else 4) | pdl_options(pdl)
     if operands.source.dtype == torch.float32 and batch > TWO_AN_SM:
         options["maxnreg"] = 168  # three CTAs an SM, each a little slower
     return one_q4_128, batch, operands.arguments() | dict(n=n) | options

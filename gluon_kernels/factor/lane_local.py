@@ -14,7 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.launch import Launch
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.tile.pivots import NO_FAILURE, failing_minor, minus_multiple
 from gluon_kernels.tile.ragged import or_bad_size, or_identity, size_of
 from gluon_kernels.tile.registers import by_row, column_of, side_by_side
@@ -23,25 +23,25 @@ from gluon_kernels.tile.strided import Operands, Strides, offsets
 
 WARPS = gl.constexpr(4)
 MATRICES = gl.constexpr(32 * WARPS.value)
-# For [warp, step, entry], where a step is one matrix, or as many as fill the 32 lanes. A warp keeps its own
+# For a tensor [warp, chunk, entry]. A chunk is one matrix, or as many as fill the 32 lanes. A warp keeps its own
 # 32 matrices, so no entry passes between warps.
 IN_MEMORY_ORDER = gl.constexpr(gl.BlockedLayout([1, 1, 1], [1, 1, 32], [WARPS.value, 1, 1], [2, 1, 0]))
 
 
 @gluon.jit
 def locate(BASE: gl.tensor, strides: Strides, batch: gl.tensor, n: gl.tensor, SIZE: gl.constexpr) -> gl.tuple:
-    """Pointers to the CTA's matrices, line after line, and their mask. Each step adds just a constant to both."""
+    """Pointers to the CTA's matrices, in memory's order, and their mask. Chunks differ by just a constant in both."""
     ENTRIES: gl.constexpr = SIZE * SIZE
-    A_STEP: gl.constexpr = max(1, 32 // ENTRIES)
+    A_CHUNK: gl.constexpr = max(1, 32 // ENTRIES)
     warp = gl.arange(0, WARPS, gl.SliceLayout(1, gl.SliceLayout(2, IN_MEMORY_ORDER)))[:, None, None]
-    step = gl.arange(0, 32 // A_STEP, gl.SliceLayout(0, gl.SliceLayout(2, IN_MEMORY_ORDER)))[None, :, None] * A_STEP
-    entry = gl.arange(0, A_STEP * ENTRIES, gl.SliceLayout(0, gl.SliceLayout(1, IN_MEMORY_ORDER)))[None, None, :]
+    chunk = gl.arange(0, 32 // A_CHUNK, gl.SliceLayout(0, gl.SliceLayout(2, IN_MEMORY_ORDER)))[None, :, None] * A_CHUNK
+    entry = gl.arange(0, A_CHUNK * ENTRIES, gl.SliceLayout(0, gl.SliceLayout(1, IN_MEMORY_ORDER)))[None, None, :]
     rows, columns = entry // SIZE % SIZE, entry % SIZE
     if strides.lines_are_columns:
         rows, columns = columns, rows
     member = gl.program_id(0).to(gl.int64) * MATRICES + (32 * warp + entry // ENTRIES)
     left = gl.where((rows < n) & (columns < n), gl.minimum(batch - member, 32).to(gl.int32), 0)
-    return BASE + offsets(strides, member, rows, columns) + step.to(gl.int64) * strides.member, step < left
+    return BASE + offsets(strides, member, rows, columns) + chunk.to(gl.int64) * strides.member, chunk < left
 
 
 @gluon.jit
@@ -75,9 +75,9 @@ def pack(columns: gl.tuple, strides: Strides, SIZES: gl.tensor, size: gl.tensor)
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
 def one_a_lane(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
-    batch: gl.tensor, n: gl.tensor, SIZE: gl.constexpr, CHAINED: gl.constexpr,
+    batch: gl.tensor, n: gl.tensor, SIZE: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     member = gl.program_id(0).to(gl.int64) * MATRICES + gl.arange(0, MATRICES, gl.SliceLayout(1, by_row(MATRICES)))
     size = size_of(SIZES, gl.minimum(member, batch - 1), n)
     pointers, mask = locate(SOURCE, source, batch, n, SIZE)
@@ -99,9 +99,9 @@ def one_a_lane(
     gl.store(pointers, gl.convert_layout(gl.reshape(block, pointers.shape), pointers.type.layout), mask)
 
 
-def launch_lane_local(operands: Operands, chained: bool) -> Launch:
+def launch_lane_local(operands: Operands, pdl: bool) -> Launch:
     """Factor a batch of n <= 8."""
     batch, n, _ = operands.source.shape
     arguments = operands.arguments(vectors=False)
     sizes = dict(batch=batch, n=n, SIZE=max(2, triton.next_power_of_2(n)), num_warps=WARPS.value)
-    return one_a_lane, triton.cdiv(batch, MATRICES.value), arguments | sizes | chaining(chained)
+    return one_a_lane, triton.cdiv(batch, MATRICES.value), arguments | sizes | pdl_options(pdl)

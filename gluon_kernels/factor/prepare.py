@@ -11,11 +11,11 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from gluon_kernels.factor.packed import shadow_rows_for
-from gluon_kernels.factor.quantized import history_for
+from gluon_kernels.factor.packed import packed_rows_for
+from gluon_kernels.factor.quantized import quantized_for
 from gluon_kernels.factor.scales import scale_for
 from gluon_kernels.launch import Launch
-from gluon_kernels.sync.dependent_launch import admit_next_launch, chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import admit_next_launch, follow_previous_launch, pdl_options
 from gluon_kernels.sync.mailbox import WORDS, clear, mailbox, mailboxes_for
 from gluon_kernels.sync.schedule import COUNTER_STRIDE
 from gluon_kernels.tile.products import TILE
@@ -27,9 +27,9 @@ from gluon_kernels.tile.strided import Operands
 class Scratch(NamedTuple):
     """What the launches of one factorization share."""
 
-    SHADOW: torch.Tensor
-    HISTORY: torch.Tensor | None
-    DIAGONAL: torch.Tensor | None  # of S A S, for the refund at "coarse"
+    PACKED: torch.Tensor
+    QUANTIZED: torch.Tensor | None
+    DIAGONAL: torch.Tensor | None  # of S A S, for the diagonal shift at "coarse"
     MAIL: torch.Tensor
     SCALES: torch.Tensor | None
     PROGRESS: torch.Tensor
@@ -37,20 +37,20 @@ class Scratch(NamedTuple):
     PRECISION: str
 
     @property
-    def deep(self) -> torch.Tensor:
-        """The array that the `steps` multiply."""
-        return self.SHADOW if self.HISTORY is None else self.HISTORY
+    def update_operand(self) -> torch.Tensor:
+        """The copy of L that the updates multiply: see `steps`."""
+        return self.PACKED if self.QUANTIZED is None else self.QUANTIZED
 
 
 def scratch_for(source: torch.Tensor, precision: str) -> Scratch:
-    """At most 1.1 times the source's size (at n = 129), and half of it for large n, or 3/4 with a history."""
+    """At most 1.1 times the source's size (at n = 129), and half of it for large n, or 3/4 at reduced precision."""
     batch, n, _ = source.shape
     tiles = triton.cdiv(n, TILE.value)
     wide = source.dtype == torch.float64
     width, part, word = (16, torch.float64, torch.uint64) if wide else (32, torch.float16, torch.uint32)
     return Scratch(
-        SHADOW=source.new_empty(batch * shadow_rows_for(tiles), width, dtype=part),
-        HISTORY=None if precision == "full" else history_for(source, tiles, precision),
+        PACKED=source.new_empty(batch * packed_rows_for(tiles), width, dtype=part),
+        QUANTIZED=None if precision == "full" else quantized_for(source, tiles, precision),
         DIAGONAL=source.new_empty(batch, tiles, TILE.value) if precision == "coarse" else None,
         MAIL=source.new_empty(batch, mailboxes_for(tiles), WORDS.value, dtype=word),
         SCALES=None if wide else source.new_empty(batch, tiles, TILE.value),
@@ -64,12 +64,12 @@ def scratch_for(source: torch.Tensor, precision: str) -> Scratch:
 def prepare(
     SOURCE: gl.tensor, member_stride: gl.tensor, diagonal_stride: gl.tensor, INFO: gl.tensor, SIZES: gl.tensor,
     MAIL: gl.tensor, SCALES: gl.tensor, PROGRESS: gl.tensor, TICKETS: gl.tensor, n: gl.tensor, mailed: gl.tensor,
-    DIAGONAL: gl.tensor, CHAINED: gl.constexpr,
+    DIAGONAL: gl.tensor, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One warp a tile row."""
-    follow_previous_launch(CHAINED)
+    """Each warp prepares one tile row of one matrix."""
+    follow_previous_launch(PDL)
     if mailed != 0:
-        admit_next_launch(CHAINED)
+        admit_next_launch(PDL)
     tiles = gl.cdiv(n, TILE)
     tile_row = gl.program_id(0).to(gl.int64)
     member, i = gl.program_id(0) // tiles, gl.program_id(0) % tiles
@@ -91,7 +91,7 @@ def prepare(
             gl.store(DIAGONAL + tile_row * TILE + lane, diagonal * scale * scale)
 
 
-def launch_prepare(operands: Operands, scratch: Scratch, chained: bool, *, mailed: bool) -> Launch:
+def launch_prepare(operands: Operands, scratch: Scratch, pdl: bool, *, mailed: bool) -> Launch:
     """`mailed` says whether the panels need empty mailboxes."""
     source, _, info, sizes = operands
     batch, n, _ = source.shape
@@ -99,4 +99,4 @@ def launch_prepare(operands: Operands, scratch: Scratch, chained: bool, *, maile
     arguments = dict(SOURCE=source, member_stride=member, diagonal_stride=row + column, INFO=info, SIZES=sizes)
     shared = {name: getattr(scratch, name) for name in ("MAIL", "SCALES", "PROGRESS", "TICKETS", "DIAGONAL")}
     numbers = dict(n=n, mailed=int(mailed), num_warps=1)
-    return prepare, batch * triton.cdiv(n, TILE.value), arguments | shared | numbers | chaining(chained)
+    return prepare, batch * triton.cdiv(n, TILE.value), arguments | shared | numbers | pdl_options(pdl)

@@ -19,13 +19,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from gluon_kernels.compat import barrier
-from gluon_kernels.factor.packed import request_parts, shadow_rows, store_shadow
+from gluon_kernels.factor.packed import packed_rows, prefetch_parts, store_packed
 from gluon_kernels.factor.prepare import Scratch
-from gluon_kernels.factor.quantized import refunded, store_history
+from gluon_kernels.factor.quantized import store_quantized, with_diagonal_shift
 from gluon_kernels.factor.scales import load_scaled, load_scales, reciprocal
 from gluon_kernels.factor.steps import stage_of
 from gluon_kernels.launch import Launch
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.sync.mailbox import mailbox, post, receive
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
 from gluon_kernels.tile.long_sums import between_runs, end_of_run, new_leading, plan_runs
@@ -63,13 +63,13 @@ def minus_square(diagonal: gl.base_value, parts: gl.tuple) -> gl.base_value:
 
 @gluon.jit
 def absorb(
-    tile: gl.tensor, diagonal: gl.base_value, owns_diagonal: gl.tensor, SHADOW: gl.tensor, MAIL: gl.tensor,
+    tile: gl.tensor, diagonal: gl.base_value, owns_diagonal: gl.tensor, PACKED: gl.tensor, MAIL: gl.tensor,
     PROGRESS: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, first: gl.tensor,
     PARTS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Subtract block columns `first` to j - 1. If the next one is ready, it travels while this one multiplies."""
+    """Subtract block columns `first` to j - 1. If the next one is published, it travels while this one multiplies."""
     ring = new_parts(tile.dtype, 4 * PARTS, TILE)
-    ready, requested = first, first
+    published, prefetched = first, first
     IN_RUNS: gl.constexpr = tile.dtype == gl.float32 and PARTS == 2
     if IN_RUNS:  # see `long_sums`. They end before the last step, which the pivots wait for
         leading = new_leading((tile, diagonal), gl.float16)
@@ -82,16 +82,18 @@ def absorb(
         l_ik, l_jk = stage_of(ring, k, PARTS)
         if k == j - 1:
             split_into(l_jk, receive(mailbox(MAIL, member, n, j, k), i - j, tile.dtype))
-        if ready <= k:
-            ready = wait_for(PROGRESS, i, j, k, MAILED=True)
-        while requested < gl.minimum(ready, k + 2):
-            request_parts(stage_of(ring, requested, PARTS)[0], SHADOW, shadow_rows(member, n, i, requested), None)
-            if requested < j - 1:
-                request_parts(stage_of(ring, requested, PARTS)[1], SHADOW, shadow_rows(member, n, j, requested), None)
+        if published <= k:
+            published = wait_for(PROGRESS, i, j, k, MAILED=True)
+        while prefetched < gl.minimum(published, k + 2):
+            prefetch_parts(stage_of(ring, prefetched, PARTS)[0], PACKED, packed_rows(member, n, i, prefetched), None)
+            if prefetched < j - 1:
+                prefetch_parts(
+                    stage_of(ring, prefetched, PARTS)[1], PACKED, packed_rows(member, n, j, prefetched), None
+                )
             async_copy.commit_group()
-            requested += 1
-        if requested == k + 1:
-            async_copy.commit_group()  # an empty group stands in for the step that is not ready
+            prefetched += 1
+        if prefetched == k + 1:
+            async_copy.commit_group()  # an empty group stands in for the step that is not published
         async_copy.wait_group(1)
         barrier()  # every lane's share of step k has arrived
         tile = minus_product(tile, l_ik, l_jk)
@@ -111,20 +113,20 @@ def store_tile(
     gl.store(where, gl.convert_layout(tile, layout), mask, eviction_policy="evict_first")
 
 
-@gluon.jit(do_not_specialize=["source", "factor", "batch", "cohort", "n", "first", "last"])
+@gluon.jit(do_not_specialize=["source", "factor", "batch", "interleaved", "n", "first", "last"])
 def ryuko_panel(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
-    SHADOW: gl.tensor, HISTORY: gl.tensor, DIAGONAL: gl.tensor, MAIL: gl.tensor, SCALES: gl.tensor, PROGRESS: gl.tensor,
-    TICKETS: gl.tensor, batch: gl.tensor, cohort: gl.tensor, n: gl.tensor, first: gl.tensor, last: gl.tensor,
-    PRECISION: gl.constexpr, CHAINED: gl.constexpr,
+    PACKED: gl.tensor, QUANTIZED: gl.tensor, DIAGONAL: gl.tensor, MAIL: gl.tensor, SCALES: gl.tensor,
+    PROGRESS: gl.tensor, TICKETS: gl.tensor, batch: gl.tensor, interleaved: gl.tensor, n: gl.tensor, first: gl.tensor,
+    last: gl.tensor, PRECISION: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Factor tile columns `first` to `last` - 1, from which all earlier columns have been subtracted."""
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     dtype: gl.constexpr = SOURCE.dtype.element_ty
     MMA: gl.constexpr = mma_layout(dtype, 1, 1)
     PARTS: gl.constexpr = parts_for(PRECISION)
     tiles = gl.cdiv(n, TILE)
-    member, task = draw_ticket(TICKETS + first, batch, cohort)
+    member, task = draw_ticket(TICKETS + first, batch, interleaved)
     i, j = tile_at(task - 1, first, tiles - 1)
     i = gl.where(task == 0, first, i + 1)  # the first diagonal tile has none to its left: (first, first - 1)
     PROGRESS += member.to(gl.int64) * tiles * COUNTER_STRIDE
@@ -139,7 +141,7 @@ def ryuko_panel(
             store_tile(FACTOR, factor, member, n, i, j, zero)
             store_tile(FACTOR, factor, member, n, j, i, zero)
         return
-    unscale, at_first = reciprocal(load_scales(SCALES, member, n, rows)), load_scales(DIAGONAL, member, n, rows)
+    unscale, original = reciprocal(load_scales(SCALES, member, n, rows)), load_scales(DIAGONAL, member, n, rows)
 
     # In float64 the sums start from zero (see `minus_product`), and A is loaded while L[j,j] is still being factored.
     diagonal = gl.zeros([TILE, TILE], dtype, MMA)
@@ -152,7 +154,7 @@ def ryuko_panel(
         tile = gl.zeros([TILE, TILE], dtype, MMA)
         if dtype == gl.float32:
             tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
-        tile, diagonal = absorb(tile, diagonal, owns_diagonal, SHADOW, MAIL, PROGRESS, member, n, i, j, first, PARTS)
+        tile, diagonal = absorb(tile, diagonal, owns_diagonal, PACKED, MAIL, PROGRESS, member, n, i, j, first, PARTS)
         if dtype == gl.float64:
             tile += load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
             if owns_diagonal:
@@ -178,15 +180,15 @@ def ryuko_panel(
             else:
                 diagonal = minus_product(diagonal, l_ij, l_ij)
         else:
-            store_shadow(l_ij, SHADOW, member, n, i, j)
+            store_packed(l_ij, PACKED, member, n, i, j)
             publish(PROGRESS, i, j)
-            if HISTORY is not None and i >= last:  # only updates read it, and only the rows below a panel
-                store_history(l_ij[0], HISTORY, member, n, i, j, PRECISION)
+            if QUANTIZED is not None and i >= last:  # only updates read it, and only the rows below a panel
+                store_quantized(l_ij[0], QUANTIZED, member, n, i, j, PRECISION)
 
     if owns_diagonal:
         a_ii = diagonal.load(BY_ROW) if dtype == gl.float64 else gl.convert_layout(diagonal, BY_ROW)
         if DIAGONAL is not None:
-            a_ii = refunded(a_ii, at_first, rows[:, None] == i * TILE + across)
+            a_ii = with_diagonal_shift(a_ii, original, rows[:, None] == i * TILE + across)
         finished, _, pivots = factor_block_column(((a_ii,),), EXACT=False)
         if i + 1 < tiles:
             post(mailbox(MAIL, member, n, i, i), for_solving(finished[0], pivots))
@@ -203,10 +205,10 @@ def ryuko_panel(
         store_tile(FACTOR, factor, member, n, j, i, zero)
 
 
-def launch_panel(operands: Operands, scratch: Scratch, columns: range, cohort: int, chained: bool) -> Launch:
+def launch_panel(operands: Operands, scratch: Scratch, columns: range, interleaved: int, pdl: bool) -> Launch:
     """Factor `columns`, which start at a multiple of 32, and every row below them."""
     batch, n, _ = operands.source.shape
     first, last, tiles = (triton.cdiv(edge, TILE.value) for edge in (columns.start, columns.stop, n))
-    sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first, last=last, num_warps=1)
+    sizes = dict(batch=batch, interleaved=min(interleaved, batch), n=n, first=first, last=last, num_warps=1)
     programs = batch * (1 + tiles_in_panel(tiles - first - 1, last - first))
-    return ryuko_panel, programs, operands.arguments() | scratch._asdict() | sizes | chaining(chained)
+    return ryuko_panel, programs, operands.arguments() | scratch._asdict() | sizes | pdl_options(pdl)

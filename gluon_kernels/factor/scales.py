@@ -3,7 +3,7 @@
 Since |L[i,j]| <= sqrt(A[i,i]), multiplying row i by a power of two near 2¹⁴ / sqrt(A[i,i]) does that, and rounds
 nothing. The kernels work on S A S, whose factor is S L. A row overflows only if its own pivot fails anyway.
 
-For the fp8 `history`, 2⁸ takes the place of 2¹⁴. float64 needs no scaling: SCALES is None, and every scale is 1.
+For fp8 (see `quantized`), 2⁸ takes the place of 2¹⁴. float64 needs no scaling: SCALES is None, and every scale is 1.
 """
 
 from triton.experimental import gluon
@@ -44,7 +44,7 @@ def load_scaled(
     SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, member: gl.tensor, n: gl.tensor,
     top: gl.tensor, left: gl.tensor, shape: gl.constexpr, layout: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """A tile of S A S. It is read once, so it should leave L2 before the shadow does."""
+    """A tile of S A S. It is read once, so it should leave L2 before the packed copy does."""
     rows, columns = indices(shape[0], shape[1], layout)
     rows, columns = rows + top, columns + left
     tile = gl.load(

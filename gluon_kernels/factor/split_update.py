@@ -9,13 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from gluon_kernels.compat import barrier
-from gluon_kernels.factor.packed import request_parts, shadow_rows
+from gluon_kernels.factor.packed import packed_rows, prefetch_parts
 from gluon_kernels.factor.prepare import Scratch
 from gluon_kernels.factor.scales import load_scaled, store_unscaled
-from gluon_kernels.factor.steps import new_ring, stage_of, step_rows, tiles_a_step
+from gluon_kernels.factor.steps import new_step_buffers, stage_of, step_rows, tiles_a_step
 from gluon_kernels.factor.update_tiles import locate_tile, tile_update
 from gluon_kernels.launch import Launch
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, minus_product, mma_layout, parts_for, split_product
 from gluon_kernels.tile.ragged import size_of
@@ -26,26 +26,26 @@ STAGES = gl.constexpr(3)  # 96 KiB, which every GPU from sm_80 on has
 
 
 @gluon.jit
-def request_step(
+def prefetch_step(
     buffers: gl.tuple, L21: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, step: gl.tensor,
     PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
     if buffers[0].dtype == gl.float64:
-        halves = shadow_rows(member, n, i, step // 2)
+        halves = packed_rows(member, n, i, step // 2)
         starts = (gl.where(step % 2 == 0, halves[0], halves[1]),)
     else:
         starts = step_rows(member, n, i, step, PRECISION)
-    request_parts(buffers, L21, starts, n - i * TILE)
+    prefetch_parts(buffers, L21, starts, n - i * TILE)
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "n", "start", "first", "last"])
 def split_update(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, SIZES: gl.tensor, L21: gl.tensor,
     SCALES: gl.tensor, n: gl.tensor, start: gl.tensor, first: gl.tensor, last: gl.tensor, PRECISION: gl.constexpr,
-    CHAINED: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Subtract tile columns `start` to `first` - 1 from tile columns `first` to `last` - 1."""
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     dtype: gl.constexpr = SOURCE.dtype.element_ty
     MMA: gl.constexpr = mma_layout(dtype, 2, 4)
     PARTS: gl.constexpr = 1 if dtype == gl.float64 else parts_for(PRECISION)  # of each operand, in a step
@@ -54,20 +54,20 @@ def split_update(
         tile = gl.zeros([SIZE, SIZE], dtype, MMA)
         if dtype == gl.float32:
             tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
-        ring, owed = new_ring(dtype, 2 * STAGES, SIZE, PRECISION), gl.zeros_like(tile)
+        ring, carry = new_step_buffers(dtype, 2 * STAGES, SIZE, PRECISION), gl.zeros_like(tile)
         begin, end = [2 * k if dtype == gl.float64 else k // tiles_a_step(PRECISION) for k in (start, first)]
         for step in range(begin - (STAGES - 1), end):
             async_copy.wait_group(STAGES - 2)
             barrier()  # this step has arrived for every warp, and no warp still reads the stage that is refilled next
             ahead = step + STAGES - 1
             if ahead < end:
-                request_step(stage_of(ring, ahead, PARTS)[0], L21, member, n, i, ahead, PRECISION)
-                request_step(stage_of(ring, ahead, PARTS)[1], L21, member, n, j, ahead, PRECISION)
+                prefetch_step(stage_of(ring, ahead, PARTS)[0], L21, member, n, i, ahead, PRECISION)
+                prefetch_step(stage_of(ring, ahead, PARTS)[1], L21, member, n, j, ahead, PRECISION)
             async_copy.commit_group()
             if step >= begin:
                 l_ik, l_jk = stage_of(ring, step, PARTS)
                 if PARTS == 2:
-                    tile, owed = compensated(tile, split_product(l_ik, l_jk, owed))
+                    tile, carry = compensated(tile, split_product(l_ik, l_jk, carry))
                 else:
                     tile = minus_product(tile, l_ik, l_jk)
         if dtype == gl.float64:  # A comes in last: see `minus_product`
@@ -75,6 +75,6 @@ def split_update(
         store_unscaled(FACTOR, factor, SCALES, member, n, i * TILE, j * TILE, tile)
 
 
-def launch_split_update(operands: Operands, scratch: Scratch, finished: range, columns: range, chained: bool) -> Launch:
+def launch_split_update(operands: Operands, scratch: Scratch, finished: range, columns: range, pdl: bool) -> Launch:
     programs, arguments = tile_update(operands, scratch, finished, columns, SIZE.value, SIZE.value)
-    return split_update, programs, arguments | chaining(chained) | dict(num_warps=8)
+    return split_update, programs, arguments | pdl_options(pdl) | dict(num_warps=8)

@@ -39,5 +39,5 @@ def tile_update(
     start, first, last = (triton.cdiv(edge, TILE.value) for edge in (finished.start, columns.start, columns.stop))
     matrices = {name: value for name, value in operands.arguments().items() if name != "INFO"}
     programs = batch * triton.cdiv(n - columns.start, height) * triton.cdiv(len(columns), width)
-    parts = dict(L21=scratch.deep, PRECISION=scratch.PRECISION)
+    parts = dict(L21=scratch.update_operand, PRECISION=scratch.PRECISION)
     return programs, matrices | parts | dict(SCALES=scratch.SCALES, n=n, start=start, first=first, last=last)

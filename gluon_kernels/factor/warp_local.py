@@ -17,7 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.launch import Launch
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.tile.pivots import NO_FAILURE, factor_block_column, failing_minor, lower_triangle
 from gluon_kernels.tile.ragged import or_bad_size, or_identity, size_of
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW, side_by_side
@@ -66,14 +66,14 @@ def locate(
 
 @gluon.jit
 def transposed(blocks: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    """Each G x G block. The next change of layout moves the data."""
+    """Transpose each G x G block. This only renames entries: the next change of layout moves the data."""
     parts = gl.reshape(blocks, [32 // GROUP, GROUP, blocks.shape[1] // GROUP, GROUP])
     return gl.reshape(gl.permute(parts, [0, 3, 2, 1]), blocks.shape)
 
 
 @gluon.jit
-def turned(blocks: gl.tensor, strides: Strides, GROUP: gl.constexpr) -> gl.tensor:
-    """Between the matrix's rows and the lines in memory."""
+def transposed_if_columns(blocks: gl.tensor, strides: Strides, GROUP: gl.constexpr) -> gl.tensor:
+    """Registers hold rows and memory holds lines, so where the lines are columns each block is transposed."""
     if strides.lines_are_columns:
         blocks = transposed(blocks, GROUP)
     return blocks
@@ -83,13 +83,13 @@ def turned(blocks: gl.tensor, strides: Strides, GROUP: gl.constexpr) -> gl.tenso
 def load_triangle(
     SOURCE: gl.tensor, strides: Strides, members: gl.tuple, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr
 ) -> gl.tuple:
-    """Every load is in flight before the first change of layout waits for one."""
+    """The blocks of the lower triangle. All loads are issued before the first change of layout waits for one."""
     loaded: gl.tuple = ()
     for r in gl.static_range(BLOCKS):
         block_row: gl.tuple = ()
         for c in gl.static_range(r + 1):
             where, mask = locate(strides, members, n, r, c, GROUP, BLOCKS, 1)
-            block_row += (turned(gl.load(SOURCE + where, mask, other=0.0), strides, GROUP),)
+            block_row += (transposed_if_columns(gl.load(SOURCE + where, mask, other=0.0), strides, GROUP),)
         loaded += (block_row,)
     return [[gl.convert_layout(block, BY_ROW) for block in block_row] for block_row in loaded]
 
@@ -117,7 +117,7 @@ def store_lines(
         if (first + SPAN <= k) if strides.lines_are_columns else (first > k):
             gl.store(FACTOR + where, 0.0, mask)
         else:
-            lines = turned(side_by_side((blocks + zeros)[first : first + SPAN]), strides, GROUP)
+            lines = transposed_if_columns(side_by_side((blocks + zeros)[first : first + SPAN]), strides, GROUP)
             gl.store(FACTOR + where, gl.convert_layout(lines, where.type.layout), mask)
 
 
@@ -156,34 +156,34 @@ def factor_in_warp(
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
 def eight_q4(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
-    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, CHAINED: gl.constexpr,
+    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     factor_in_warp(SOURCE, source, FACTOR, factor, INFO, SIZES, batch, n, 4, BLOCKS)
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
 def four_q4(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
-    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, CHAINED: gl.constexpr,
+    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     factor_in_warp(SOURCE, source, FACTOR, factor, INFO, SIZES, batch, n, 8, BLOCKS)
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "n"])
 def two_q4_64(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
-    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, CHAINED: gl.constexpr,
+    batch: gl.tensor, n: gl.tensor, BLOCKS: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     factor_in_warp(SOURCE, source, FACTOR, factor, INFO, SIZES, batch, n, 16, BLOCKS)
 
 
-def launch_warp_local(operands: Operands, chained: bool) -> Launch:
+def launch_warp_local(operands: Operands, pdl: bool) -> Launch:
     """Factor a batch of n <= 64. In float64, n <= 32 is all that fits the registers."""
     batch, n, _ = operands.source.shape
     kernel, group = (eight_q4, 4) if n <= 16 else (four_q4, 8) if n <= 32 else (two_q4_64, 16)
     arguments = operands.arguments(vectors=n > 16)
     sizes = dict(batch=batch, n=n, BLOCKS=triton.cdiv(n, group))
-    return kernel, triton.cdiv(batch * group, 32), arguments | sizes | dict(num_warps=1) | chaining(chained)
+    return kernel, triton.cdiv(batch * group, 32), arguments | sizes | dict(num_warps=1) | pdl_options(pdl)

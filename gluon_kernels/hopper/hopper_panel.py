@@ -2,15 +2,16 @@
 
 The owner of block (i, j) computes, with k running over the panel's columns to the left of j,
 
-    A[i,j] := A[i,j] - Σ L[i,k] L[j,k]ᵀ        on TMA and `warpgroup_mma`, in `steps`
+    A[i,j] := A[i,j] - Σ L[i,k] L[j,k]ᵀ        on TMA and `warpgroup_mma`: see `steps`
     L[i,j] := A[i,j] L[j,j]⁻ᵀ                  or chol(A[j,j]) if i = j: see `panel_block`
 
 Blocks go out by ticket (see `schedule`), and each takes its steps as their operands appear. That is the look-ahead:
 while one CTA works down the pivots, those of the next columns are already multiplying. Four warps compute, and a
-fifth does the waiting for them: first it polls and copies, and then it publishes, which takes a fence.
+fifth does their waiting. In the first equation it is the producer, which polls the counters and starts the copies.
+In the second it publishes the finished columns, because that needs a slow fence.
 
-Tickets go to squares of `group` x `group` blocks in turn. The CTAs of a square start together and ask for the same
-operands, so that those come from DRAM only once. That is what limits a tall panel.
+Tickets go to squares of `square` x `square` blocks in turn. The CTAs of a square start together and ask for the same
+operands, so those come from DRAM only once. DRAM is what limits a tall panel.
 
 Compared with `ryuko_panel` it loads a quarter as much for each product, but takes longer from one pivot to the next.
 Indices count tiles of 32, and a row of blocks uses the progress counter of its first tile. Each CTA reads just the
@@ -25,22 +26,22 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from gluon_kernels.compat import async_load, barrier, tma_load
 from gluon_kernels.factor.prepare import Scratch
-from gluon_kernels.factor.quantized import history_dtype
+from gluon_kernels.factor.quantized import quantized_dtype
 from gluon_kernels.factor.scales import load_scales, reciprocal
-from gluon_kernels.factor.steps import ROW_BYTES, new_ring, operand_at, step_rows, tiles_a_step
+from gluon_kernels.factor.steps import ROW_BYTES, new_step_buffers, operand_at, step_rows, tiles_a_step
 from gluon_kernels.hopper.panel_block import HEIGHT, ROWS, WARPS, finish_block, store_identity
 from gluon_kernels.hopper.warpgroup import (
-    SLAB,
+    SUBTILE,
     block_columns,
-    copies_of,
     fence_async_global,
+    invalidate,
     new_barriers,
-    retire,
-    slab_product,
+    tma_descriptor,
+    warpgroup_product,
     wgmma_layout,
 )
 from gluon_kernels.launch import Launch
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, draw_ticket, publish, tile_at, tiles_in_panel, wait_for
 from gluon_kernels.tile.long_sums import between_runs, end_of_run, new_leading, plan_runs
 from gluon_kernels.tile.products import TILE, parts_for
@@ -48,7 +49,7 @@ from gluon_kernels.tile.ragged import size_of
 from gluon_kernels.tile.strided import Operands, Strides, coalesced, indices, inside, offsets
 
 STAGES = gl.constexpr(3)
-# Two CTAs of two warpgroups share an SM. The fifth warp's group hands all but 24 registers to the one that computes.
+# Two CTAs of two warpgroups share an SM. The fifth warp's gives all but 24 registers to the one that computes.
 REGISTERS = 128
 HELPER_REGISTERS = gl.constexpr(24)
 
@@ -60,8 +61,10 @@ def in_pairs(by_column: bool) -> gl.SwizzledSharedLayout:
 
 
 @gluon.jit
-def load_slabs(SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, task: gl.tuple, WGMMA: gl.constexpr) -> gl.tuple:
-    """The block of S A S, in two halves. It passes through shared memory so that whole lines travel together."""
+def load_subtiles(
+    SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, task: gl.tuple, WGMMA: gl.constexpr
+) -> gl.tuple:
+    """The block of S A S, in two halves. It passes through shared memory so that the loads are coalesced."""
     member, n, size, i, j, _ = task
     reach = gl.minimum(n, gl.cdiv(size, TILE) * TILE)
     staged = gl.allocate_shared_memory(gl.float32, [HEIGHT, HEIGHT], in_pairs(strides.lines_are_columns))
@@ -71,69 +74,71 @@ def load_slabs(SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, task: gl.
     needed = inside(strides, rows, columns, reach) & (columns // TILE <= rows // TILE)
     async_load(staged, where, needed, eviction_policy="evict_first")
     async_copy.commit_group()
-    down, across = indices(SLAB, HEIGHT, WGMMA)
-    row_scales = [load_scales(SCALES, member, n, i * TILE + slab * SLAB + down) for slab in (0, 1)]
+    down, across = indices(SUBTILE, HEIGHT, WGMMA)
+    row_scales = [load_scales(SCALES, member, n, i * TILE + subtile * SUBTILE + down) for subtile in (0, 1)]
     column_scales = load_scales(SCALES, member, n, j * TILE + across)
     async_copy.wait_group(0)
     barrier()  # every lane's share has arrived
-    return [staged.slice(slab * SLAB, SLAB).load(WGMMA) * row_scales[slab] * column_scales for slab in (0, 1)]
+    return [
+        staged.slice(subtile * SUBTILE, SUBTILE).load(WGMMA) * row_scales[subtile] * column_scales for subtile in (0, 1)
+    ]
 
 
 @gluon.jit
-def copy_steps(
-    ring: gl.tuple, task: gl.tuple, COPIES: tma.tensor_descriptor, PROGRESS: gl.tensor, PRECISION: gl.constexpr
+def producer(
+    ring: gl.tuple, task: gl.tuple, DESCRIPTOR: tma.tensor_descriptor, PROGRESS: gl.tensor, PRECISION: gl.constexpr
 ) -> None:
-    """`filled` orders a stage's copies before its products, and `drained` its products before the next copies.
+    """`ready` orders a stage's copies before its products, and `empty` its products before the next copies.
 
-    A partial block's copies run on into other parts of the shadow. Those rows reach only entries that are never kept.
+    A partial block's copies run on into other tiles of the array. Those rows reach only entries that are never kept.
     """
-    buffers, filled, drained = ring
+    buffers, ready, empty = ring
     member, n, _, i, j, first = task
     TILES: gl.constexpr = tiles_a_step(PRECISION)
-    ready, begin = first, first // TILES
+    published, begin = first, first // TILES
     for step in range(begin, j // TILES):
         k, stage = step * TILES + TILES - 1, (step - begin) % STAGES
-        if ready <= k:
-            ready = wait_for(PROGRESS, i, j, k, MAILED=False)
+        if published <= k:
+            published = wait_for(PROGRESS, i, j, k, MAILED=False)
             fence_async_global()
         rows = step_rows(member, n, i, step, PRECISION) + step_rows(member, n, j, step, PRECISION)
-        mbarrier.wait(drained.index(stage), (step - begin) // STAGES % 2 ^ 1)  # passes at once in the first lap
-        mbarrier.expect(filled.index(stage), 2 * HEIGHT * ROW_BYTES)
+        mbarrier.wait(empty.index(stage), (step - begin) // STAGES % 2 ^ 1)  # passes at once in the first lap
+        mbarrier.expect(ready.index(stage), 2 * HEIGHT * ROW_BYTES)
         for part in gl.static_range(len(rows)):
-            tma_load(COPIES, [rows[part], 0], filled.index(stage), buffers.index(stage * len(rows) + part))
+            tma_load(DESCRIPTOR, [rows[part], 0], ready.index(stage), buffers.index(stage * len(rows) + part))
 
 
 @gluon.jit
-def multiply_steps(ring: gl.tuple, task: gl.tuple, slabs: gl.tuple, PRECISION: gl.constexpr) -> gl.tuple:
-    buffers, filled, drained = ring
+def consumer(ring: gl.tuple, task: gl.tuple, subtiles: gl.tuple, PRECISION: gl.constexpr) -> gl.tuple:
+    buffers, ready, empty = ring
     _, n, size, i, j, first = task
-    top, bottom = slabs
+    top, bottom = subtiles
     begin = first // tiles_a_step(PRECISION)
     PARTS: gl.constexpr = parts_for(PRECISION)
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)  # counted, since the tensor cores would idle during a division
     if PRECISION == "full":  # see `long_sums`. The runs end before the last block column, which the pivots wait for
-        leading = new_leading(slabs, gl.float8e4nv)
+        leading = new_leading(subtiles, gl.float8e4nv)
         runs, due = plan_runs(n, first, j, WARPS)
     for step in range(begin, j // tiles_a_step(PRECISION)):
         if PRECISION == "full" and step == due:
             top, bottom = between_runs(top, leading[0], runs, step), between_runs(bottom, leading[1], runs, step)
             due = end_of_run(runs, step)
-        mbarrier.wait(filled.index(stage), phase)
+        mbarrier.wait(ready.index(stage), phase)
         l_ik, l_jk = [operand_at(buffers, (2 * stage + operand) * PARTS, PARTS) for operand in (0, 1)]
-        # A branch for each slab: in straight code both products would be in registers at once, and spill.
+        # A branch for each subtile: in straight code both products would be in registers at once, and spill.
         if i * TILE < n:  # always
-            top -= slab_product(l_ik, l_jk, 0)
-        if i * TILE + SLAB < size:
-            bottom -= slab_product(l_ik, l_jk, 1)
-        mbarrier.arrive(drained.index(stage))  # one lane, after a barrier that the compiler adds
+            top -= warpgroup_product(l_ik, l_jk, 0)
+        if i * TILE + SUBTILE < size:
+            bottom -= warpgroup_product(l_ik, l_jk, 1)
+        mbarrier.arrive(empty.index(stage))  # one lane, after a barrier that the compiler adds
         phase, stage = phase ^ (stage == STAGES - 1).to(gl.int32), gl.where(stage == STAGES - 1, 0, stage + 1)
     return top, bottom
 
 
 @gluon.jit
-def as_block(slabs: gl.tuple) -> gl.shared_memory_descriptor:
-    """Move two slabs of 64 x 128 to shared memory, as four block columns of 128 x 32."""
-    columns = block_columns(gl.reshape(gl.permute(gl.join(slabs[0], slabs[1]), [2, 0, 1]), [HEIGHT, HEIGHT]))
+def as_block(subtiles: gl.tuple) -> gl.shared_memory_descriptor:
+    """Move two subtiles of 64 x 128 to shared memory, as four block columns of 128 x 32."""
+    columns = block_columns(gl.reshape(gl.permute(gl.join(subtiles[0], subtiles[1]), [2, 0, 1]), [HEIGHT, HEIGHT]))
     block = gl.allocate_shared_memory(gl.float32, [WARPS, HEIGHT, TILE], in_pairs(False))
     for c in gl.static_range(WARPS):
         block.index(c).store(columns[c])
@@ -141,7 +146,7 @@ def as_block(slabs: gl.tuple) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def publish_steps(
+def publisher(
     stored: gl.shared_memory_descriptor, PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, count: gl.tensor
 ) -> None:
     """`stored[c]` orders the other warps' stores of block column c before this one's release of the counter."""
@@ -150,20 +155,24 @@ def publish_steps(
         publish(PROGRESS, i, j + c)
 
 
-@gluon.jit(do_not_specialize=["source", "factor", "batch", "cohort", "n", "first", "last", "group"])
+@gluon.jit(do_not_specialize=["source", "factor", "batch", "interleaved", "n", "first", "last", "square"])
 def hopper_panel(
     SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, INFO: gl.tensor, SIZES: gl.tensor,
-    SHADOW: gl.tensor, HISTORY: gl.tensor, DIAGONAL: gl.tensor, MAIL: gl.tensor, SCALES: gl.tensor, PROGRESS: gl.tensor,
-    TICKETS: gl.tensor, COPIES: tma.tensor_descriptor, batch: gl.tensor, cohort: gl.tensor, n: gl.tensor,
-    first: gl.tensor, last: gl.tensor, group: gl.tensor, PRECISION: gl.constexpr, CHAINED: gl.constexpr,
+    PACKED: gl.tensor, QUANTIZED: gl.tensor, DIAGONAL: gl.tensor, MAIL: gl.tensor, SCALES: gl.tensor,
+    PROGRESS: gl.tensor, TICKETS: gl.tensor, DESCRIPTOR: tma.tensor_descriptor, batch: gl.tensor,
+    interleaved: gl.tensor, n: gl.tensor, first: gl.tensor, last: gl.tensor, square: gl.tensor,
+    PRECISION: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """Factor tile columns `first` to `last` - 1, from which all earlier columns have been subtracted."""
-    filled, drained, stored = new_barriers(STAGES, 1), new_barriers(STAGES, 1), new_barriers(WARPS, 1)
-    follow_previous_launch(CHAINED)
+    ready, empty, stored = new_barriers(STAGES, 1), new_barriers(STAGES, 1), new_barriers(WARPS, 1)
+    follow_previous_launch(PDL)
     tiles = gl.cdiv(n, TILE)
-    member, number = draw_ticket(TICKETS + first, batch, cohort)
-    down, across = tile_at(number // (group * group), 0, gl.cdiv(n - first * TILE, group * HEIGHT))
-    i, j = first + (down * group + number // group % group) * WARPS, first + (across * group + number % group) * WARPS
+    member, number = draw_ticket(TICKETS + first, batch, interleaved)
+    down, across = tile_at(number // (square * square), 0, gl.cdiv(n - first * TILE, square * HEIGHT))
+    i, j = (
+        first + (down * square + number // square % square) * WARPS,
+        first + (across * square + number % square) * WARPS,
+    )
     if (i < j) | (i >= tiles) | (j >= last):
         return
     size = size_of(SIZES, member, n)
@@ -175,38 +184,38 @@ def hopper_panel(
         return
     PROGRESS += member.to(gl.int64) * tiles * COUNTER_STRIDE
     unscale = reciprocal(load_scales(SCALES, member, n, i * TILE + gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))))
-    slabs = load_slabs(SOURCE, source, SCALES, task, wgmma_layout(history_dtype(PRECISION)))
+    subtiles = load_subtiles(SOURCE, source, SCALES, task, wgmma_layout(quantized_dtype(PRECISION)))
 
-    ring = (new_ring(gl.float32, 2 * STAGES, HEIGHT, PRECISION), filled, drained)
+    ring = (new_step_buffers(gl.float32, 2 * STAGES, HEIGHT, PRECISION), ready, empty)
     fence_async_shared()  # orders the barriers' first state, and the ring's earlier use, before the first copy
-    slabs = gl.warp_specialize(
-        [(multiply_steps, (ring, task, slabs, PRECISION)), (copy_steps, (ring, task, COPIES, PROGRESS, PRECISION))],
+    subtiles = gl.warp_specialize(
+        [(consumer, (ring, task, subtiles, PRECISION)), (producer, (ring, task, DESCRIPTOR, PROGRESS, PRECISION))],
         [1],
         [HELPER_REGISTERS],
     )
 
-    scratch = (SHADOW, MAIL, PROGRESS)
-    block, count = as_block(slabs), gl.minimum(WARPS, gl.cdiv(size, TILE) - j)
+    scratch = (PACKED, MAIL, PROGRESS)
+    block, count = as_block(subtiles), gl.minimum(WARPS, gl.cdiv(size, TILE) - j)
     gl.warp_specialize(
         [
-            (finish_block, (block, stored, task, scratch, FACTOR, factor, unscale, INFO, SIZES, count, HISTORY,
+            (finish_block, (block, stored, task, scratch, FACTOR, factor, unscale, INFO, SIZES, count, QUANTIZED,
                             DIAGONAL, PRECISION)),
-            (publish_steps, (stored, PROGRESS, i, j, count)),
+            (publisher, (stored, PROGRESS, i, j, count)),
         ],
         [1],
         [HELPER_REGISTERS],
     )  # fmt: skip
-    retire(filled)
-    retire(drained)
-    retire(stored)
+    invalidate(ready)
+    invalidate(empty)
+    invalidate(stored)
 
 
-def launch_hopper_panel(operands: Operands, scratch: Scratch, columns: range, cohort: int, group: int) -> Launch:
+def launch_hopper_panel(operands: Operands, scratch: Scratch, columns: range, interleaved: int, square: int) -> Launch:
     """Factor `columns`, which start at a multiple of 128, and every row below them."""
     batch, n, _ = operands.source.shape
     first, last = (triton.cdiv(edge, TILE.value) for edge in (columns.start, columns.stop))
-    down, across = (triton.cdiv(edge - columns.start, group * HEIGHT.value) for edge in (n, columns.stop))
-    sizes = dict(batch=batch, cohort=min(cohort, batch), n=n, first=first, last=last, group=group)
-    options = dict(COPIES=copies_of(scratch), num_warps=WARPS.value, maxnreg=REGISTERS) | chaining(True)
-    programs = batch * tiles_in_panel(down, across) * group**2
+    down, across = (triton.cdiv(edge - columns.start, square * HEIGHT.value) for edge in (n, columns.stop))
+    sizes = dict(batch=batch, interleaved=min(interleaved, batch), n=n, first=first, last=last, square=square)
+    options = dict(DESCRIPTOR=tma_descriptor(scratch), num_warps=WARPS.value, maxnreg=REGISTERS) | pdl_options(True)
+    programs = batch * tiles_in_panel(down, across) * square**2
     return hopper_panel, programs, operands.arguments() | scratch._asdict() | sizes | options

@@ -1,13 +1,12 @@
 """`hopper_product`: the same  C := C + scale x A B  as `tile_product`, on `warpgroup_mma`. For float32 on sm_90 only.
 
-That instruction takes TF32 operands only from shared memory, with the depth along the lines, so somebody has to
-split and turn them first. A CTA has four warpgroups, which pass steps of 32 through a ring as in `hopper_update`:
+That instruction takes TF32 operands only from shared memory, and only K-major, so warps have to split and transpose
+them first. A CTA has four warpgroups, which pass steps of 32 through a ring of stages:
 
-    two fill        one the even steps and one the odd, so that each has two steps' time to wait for its loads
-    two multiply    one the upper 64 rows and one the lower
+    two producers       one for the even steps and one for the odd, so that each has two steps' time for its loads
+    two consumers       one for the upper 64 rows and one for the lower
 
-`filled` orders a stage's stores before its products, and `drained`, at which both multipliers arrive, its products
-before the next stores. Each filler has a stage of its own. The ring takes 128 KiB, so a CTA has its SM to itself.
+Each producer has a stage of its own. The ring takes 128 KiB, so a CTA has its SM to itself.
 """
 
 from triton.experimental import gluon
@@ -16,21 +15,21 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from gluon_kernels.compat import barrier
 from gluon_kernels.factor.steps import stage_of
-from gluon_kernels.hopper.warpgroup import SLAB, new_barriers, slab_product, wgmma_layout
+from gluon_kernels.hopper.warpgroup import SUBTILE, new_barriers, warpgroup_product, wgmma_layout
 from gluon_kernels.launch import Launch
 from gluon_kernels.solve.tile_product import SIZE, UNSPECIALISED, Product, find_task, store_part
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, split_tf32
 from gluon_kernels.tile.strided import Strides, indices, offsets, whole_vectors
 
-STAGES = gl.constexpr(2)  # a third is slower, and racecheck cannot follow a stage from one filler to the other
-FILLER_REGISTERS, MULTIPLIER_REGISTERS = gl.constexpr(104), gl.constexpr(152)
+STAGES = gl.constexpr(2)  # a third is slower, and racecheck cannot follow a stage from one producer to the other
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = gl.constexpr(104), gl.constexpr(152)
 
 
 @gluon.constexpr_function
 def in_fours(lines_are_columns: bool, vector: int) -> gl.BlockedLayout:
-    """Coalesced. Where the lines run across the depth, a lane takes from four of them, and turns that in registers."""
+    """Coalesced. For an operand that is not K-major, a lane loads four values of k, and so transposes in registers."""
     if lines_are_columns:
         return gl.BlockedLayout([1, 4], [32, 1], [4, 1], [0, 1])
     return gl.BlockedLayout([1, vector], [vector, 32 // vector], [4, 1], [1, 0])
@@ -41,7 +40,7 @@ def fetch(
     BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor, k: gl.tensor, height: gl.tensor,
     end: gl.tensor,
 ) -> gl.tensor:  # fmt: skip
-    """A lane finds its other rows from its first, by distances that all lanes share. A pointer each would spill."""
+    """Load an operand's tile. As in `fetch.locate`, a lane computes one pointer: one for each row would spill."""
     rows, columns = indices(SIZE, TILE, in_fours(strides.lines_are_columns, strides.vector))
     APART: gl.constexpr = SIZE if strides.lines_are_columns else 4 * strides.vector
     first, further = top + rows % APART, rows // APART * APART
@@ -53,48 +52,48 @@ def fetch(
 
 
 @gluon.jit
-def fill_steps(
+def producer(
     ring: gl.tuple, task: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides, FIRST: gl.constexpr
 ) -> None:
-    buffers, filled, drained = ring
+    buffers, ready, empty = ring
     member, top, left, height, width, begin, end = task
     for step in range(FIRST, gl.cdiv(end - begin, TILE), 2):
         k = begin + step * TILE
         tiles = (fetch(A, a, member, top, k, height, end), fetch(B, b, member, left, k, width, end))
-        mbarrier.wait(drained.index(step % STAGES), step // STAGES % 2 ^ 1)  # passes at once in the first lap
+        mbarrier.wait(empty.index(step % STAGES), step // STAGES % 2 ^ 1)  # passes at once in the first lap
         for operand in gl.static_range(2):
             high, low = split_tf32(tiles[operand])
             stage_of(buffers, step)[operand][0].store(high)
             stage_of(buffers, step)[operand][1].store(low)
         fence_async_shared()  # orders this lane's stores before the tensor cores' reads
         barrier()  # and every lane's before the one lane's arrival
-        mbarrier.arrive(filled.index(step % STAGES))
+        mbarrier.arrive(ready.index(step % STAGES))
 
 
 @gluon.jit
-def multiply_steps(
-    ring: gl.tuple, task: gl.tuple, SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, slab: gl.constexpr,
-    SCALE: gl.constexpr, PART: gl.constexpr,
+def consumer(
+    ring: gl.tuple, task: gl.tuple, SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple,
+    subtile: gl.constexpr, SCALE: gl.constexpr, PART: gl.constexpr,
 ) -> None:  # fmt: skip
-    buffers, filled, drained = ring
+    buffers, ready, empty = ring
     _, _, _, _, _, begin, end = task
-    total = gl.zeros([SLAB, SIZE], gl.float32, wgmma_layout(gl.float32))
-    owed = gl.zeros_like(total)
+    total = gl.zeros([SUBTILE, SIZE], gl.float32, wgmma_layout(gl.float32))
+    carry = gl.zeros_like(total)
     for step in range(gl.cdiv(end - begin, TILE)):
-        mbarrier.wait(filled.index(step % STAGES), step // STAGES % 2)
+        mbarrier.wait(ready.index(step % STAGES), step // STAGES % 2)
         a_ik, b_jk = stage_of(buffers, step)
-        product = slab_product(a_ik, b_jk, slab, owed)
-        mbarrier.arrive(drained.index(step % STAGES))
-        total, owed = compensated(total, product)  # which subtracts, so `total` is minus the product
-    store_part(SOURCE, source, C, c, task, slab * SLAB, total * -SCALE, PART)
+        product = warpgroup_product(a_ik, b_jk, subtile, carry)
+        mbarrier.arrive(empty.index(step % STAGES))
+        total, carry = compensated(total, product)  # which subtracts, so `total` is minus the product
+    store_part(SOURCE, source, C, c, task, subtile * SUBTILE, total * -SCALE, PART)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def hopper_product(
     SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides,
-    extents: gl.tuple, SCALE: gl.constexpr, PART: gl.constexpr, CHAINED: gl.constexpr,
+    extents: gl.tuple, SCALE: gl.constexpr, PART: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     task = find_task(extents)
     _, top, left, _, _, _, _ = task
     if PART == "whole" or left <= top:
@@ -102,15 +101,15 @@ def hopper_product(
         ring = (buffers, new_barriers(STAGES, 1), new_barriers(STAGES, 2))
         gl.warp_specialize(
             [
-                (multiply_steps, (ring, task, SOURCE, source, C, c, 0, SCALE, PART)),
-                (multiply_steps, (ring, task, SOURCE, source, C, c, 1, SCALE, PART)),
-                (fill_steps, (ring, task, A, a, B, b, 0)),
-                (fill_steps, (ring, task, A, a, B, b, 1)),
+                (consumer, (ring, task, SOURCE, source, C, c, 0, SCALE, PART)),
+                (consumer, (ring, task, SOURCE, source, C, c, 1, SCALE, PART)),
+                (producer, (ring, task, A, a, B, b, 0)),
+                (producer, (ring, task, A, a, B, b, 1)),
             ],
             [4, 4, 4],
-            [MULTIPLIER_REGISTERS, FILLER_REGISTERS, FILLER_REGISTERS],
+            [CONSUMER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS],
         )
 
 
 def launch_hopper_product(product: Product) -> Launch:
-    return hopper_product, product.programs, product.arguments() | chaining(True) | dict(num_warps=4)
+    return hopper_product, product.programs, product.arguments() | pdl_options(True) | dict(num_warps=4)

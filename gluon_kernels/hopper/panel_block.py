@@ -1,14 +1,15 @@
 """Finish a 128 x 128 block from which all earlier blocks have been subtracted. For `hopper_panel`.
 
-The block waits in shared memory as four block columns. Each in turn is finished in registers, one row a lane,
+The block lies in shared memory as four block columns. Each in turn is finished in registers, one row a lane:
 
     L[:,c] := A[:,c] L[c,c]⁻ᵀ                  in a diagonal block, by the pivot loop that also factors A[c,c]
     A[:,d] := A[:,d] - L[:,c] L[d,c]ᵀ          for d > c, on tensor cores
 
-and parked in its old place, so that the caller's copy is written when nothing waits any more. L[c,c] and L[d,c] are
-tiles of the diagonal block. Its owner stores them and counts the step as progress, and the blocks below follow one
-step behind. L[d,c] goes in the shadow. L[c,c] borrows a mailbox as a plain buffer, which need not start empty.
-An arrival at `stored[c]` says that step c's stores may be published.
+A finished column goes back to its buffer. The epilogue copies it to the caller's factor, when no CTA waits any more.
+
+L[c,c] and L[d,c] are tiles of the diagonal block. Its owner stores and publishes them column by column, and the blocks
+below follow one column behind. L[d,c] goes to the packed copy. L[c,c] uses a mailbox's memory as a plain buffer, which
+need not start empty. An arrival at the mbarrier `stored[c]` says that column c's stores may be published.
 """
 
 from triton.experimental import gluon
@@ -17,8 +18,8 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from gluon_kernels.compat import async_load, barrier, reinterpret
-from gluon_kernels.factor.packed import part_pointers, shadow_rows
-from gluon_kernels.factor.quantized import refunded, store_history
+from gluon_kernels.factor.packed import packed_rows, part_pointers
+from gluon_kernels.factor.quantized import store_quantized, with_diagonal_shift
 from gluon_kernels.factor.scales import load_scales
 from gluon_kernels.sync.mailbox import mailbox
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, report
@@ -37,8 +38,8 @@ HALF = gl.constexpr(HEIGHT.value // 2)
 
 
 @gluon.jit
-def parked(block: gl.shared_memory_descriptor, c: gl.tensor, factor: Strides) -> gl.shared_memory_descriptor:
-    """The place of block column c, arranged like the factor's lines."""
+def output_buffer(block: gl.shared_memory_descriptor, c: gl.tensor, factor: Strides) -> gl.shared_memory_descriptor:
+    """The buffer of block column c, viewed in the order of the factor's memory, for the epilogue."""
     return reinterpret(block.index(c), gl.float32, [HEIGHT, TILE], swizzled(gl.float32, factor.lines_are_columns))
 
 
@@ -51,10 +52,10 @@ def subtract(column: gl.shared_memory_descriptor, left: gl.tuple, right: gl.tupl
 
 @gluon.jit
 def store_parts(
-    parts: gl.tuple, SHADOW: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor
+    parts: gl.tuple, PACKED: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, k: gl.tensor
 ) -> None:
-    """Put block column k in the shadow, from tile i down, as far as it is below the diagonal tile."""
-    rows, pointers = part_pointers(SHADOW, shadow_rows(member, n, i, k), parts)
+    """Put block column k in the packed copy, from tile i down, as far as it is below the diagonal tile."""
+    rows, pointers = part_pointers(PACKED, packed_rows(member, n, i, k), parts)
     values = [part.load(pointers[0].type.layout) for part in parts]
     for part in gl.static_range(len(parts)):
         gl.store(pointers[part], values[part], (rows >= (k + 1 - i) * TILE) & (rows < n - i * TILE))
@@ -65,19 +66,19 @@ def factor_diagonal(
     block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
     factor: Strides, unscale: gl.tensor, INFO: gl.tensor, count: gl.tensor, DIAGONAL: gl.tensor, PARTS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """`count` block columns are inside the member's size. Returns each row's pivot."""
+    """Factor a diagonal block's first `count` block columns, which are within the size. Returns each row's pivot."""
     member, n, size, _, j, _ = task
-    SHADOW, MAIL, _ = scratch
+    PACKED, MAIL, _ = scratch
     rows, columns = indices(HEIGHT, TILE, ROWS)
     own = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
     pivots = gl.full([HEIGHT], 1, gl.float32, gl.SliceLayout(1, ROWS))
-    followed = j * TILE + HEIGHT < size
+    followed = j * TILE + HEIGHT < size  # blocks below this one wait for its tiles
     parts = new_operand(gl.float32, HEIGHT, PARTS)
-    at_first = load_scales(DIAGONAL, member, n, j * TILE + own)
+    original = load_scales(DIAGONAL, member, n, j * TILE + own)
     for c in range(count):
         column = block.index(c).load(ROWS)
         if DIAGONAL is not None:
-            column = refunded(column, at_first, rows == c * TILE + columns)
+            column = with_diagonal_shift(column, original, rows == c * TILE + columns)
         finished, tile_pivots = factor_tall(column, c)
         pivots = gl.where(own // TILE == c, tile_pivots, pivots)
         if followed:
@@ -86,10 +87,10 @@ def factor_diagonal(
         if c + 1 < count:
             split_into(parts, finished)
             if followed:
-                store_parts(parts, SHADOW, member, n, j, j + c)
+                store_parts(parts, PACKED, member, n, j, j + c)
         barrier()  # orders every lane's stores before the one lane's arrival
         mbarrier.arrive(stored.index(c))
-        parked(block, c, factor).store(gl.where(columns <= rows - c * TILE, finished * unscale[:, None], 0.0))
+        output_buffer(block, c, factor).store(gl.where(columns <= rows - c * TILE, finished * unscale[:, None], 0.0))
         for d in range(c + 1, count):
             if d * TILE < HALF:
                 subtract(block.index(d), parts, parts, d)
@@ -103,23 +104,23 @@ def factor_diagonal(
 @gluon.jit
 def solve_below(
     block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
-    factor: Strides, unscale: gl.tensor, HISTORY: gl.tensor, PRECISION: gl.constexpr,
+    factor: Strides, unscale: gl.tensor, QUANTIZED: gl.tensor, PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
     member, n, _, i, j, _ = task
-    SHADOW, MAIL, PROGRESS = scratch
+    PACKED, MAIL, PROGRESS = scratch
     lines, along = indices(TILE, TILE, gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0]))
     PARTS: gl.constexpr = parts_for(PRECISION)
     l_kk = gl.allocate_shared_memory(gl.uint32, [TILE, TILE], UNSWIZZLED)
     l_jk, l_ik = new_operand(gl.float32, HEIGHT, PARTS), new_operand(gl.float32, HEIGHT, PARTS)
-    ready = j
+    published = j
     for c in range(WARPS):
         k = j + c
-        # The acquire orders the diagonal block's stores of step c before these copies of them.
-        while ready <= k:  # one lane loads, and the compiler shares the value across a barrier
-            ready = gl.atomic_add(PROGRESS + j * COUNTER_STRIDE, 0, sem="acquire")
+        # The acquire orders the diagonal block's stores of column c before these copies of them.
+        while published <= k:  # one lane polls, and the compiler broadcasts its value across a barrier
+            published = gl.atomic_add(PROGRESS + j * COUNTER_STRIDE, 0, sem="acquire")
         async_load(l_kk, mailbox(MAIL, member, n, k, k) + lines * TILE + along, None, cache_modifier=".cg")
         async_copy.commit_group()
-        rows, pointers = part_pointers(SHADOW, shadow_rows(member, n, j, k), l_jk)
+        rows, pointers = part_pointers(PACKED, packed_rows(member, n, j, k), l_jk)
         for part in gl.static_range(PARTS):
             async_load(l_jk[part], pointers[part], rows >= (c + 1) * TILE, cache_modifier=".cg")
         async_copy.commit_group()
@@ -131,13 +132,13 @@ def solve_below(
         split_into(l_ik, solved)
         async_copy.wait_group(0)
         barrier()  # and of l_jk
-        if HISTORY is None:
-            store_parts(l_ik, SHADOW, member, n, i, k)
+        if QUANTIZED is None:
+            store_parts(l_ik, PACKED, member, n, i, k)
         else:
-            store_history(l_ik[0], HISTORY, member, n, i, k, PRECISION)
+            store_quantized(l_ik[0], QUANTIZED, member, n, i, k, PRECISION)
         barrier()  # orders every lane's stores before the one lane's arrival
         mbarrier.arrive(stored.index(c))
-        parked(block, c, factor).store(solved * unscale[:, None])
+        output_buffer(block, c, factor).store(solved * unscale[:, None])
         for d in range(c + 1, WARPS):
             subtract(block.index(d), l_ik, l_jk, d)
 
@@ -163,7 +164,7 @@ def store_identity(
 def finish_block(
     block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
     FACTOR: gl.tensor, factor: Strides, unscale: gl.tensor, INFO: gl.tensor, SIZES: gl.tensor, count: gl.tensor,
-    HISTORY: gl.tensor, DIAGONAL: gl.tensor, PRECISION: gl.constexpr,
+    QUANTIZED: gl.tensor, DIAGONAL: gl.tensor, PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
     member, n, size, i, j, _ = task
     PARTS: gl.constexpr = parts_for(PRECISION)
@@ -171,15 +172,16 @@ def finish_block(
     if i == j:
         pivots = factor_diagonal(block, stored, task, scratch, factor, unscale, INFO, count, DIAGONAL, PARTS)
     else:
-        solve_below(block, stored, task, scratch, factor, unscale, HISTORY, PRECISION)
+        solve_below(block, stored, task, scratch, factor, unscale, QUANTIZED, PRECISION)
         store_identity(FACTOR, factor, member, n, j, i)
 
+    # The epilogue.
     layout: gl.constexpr = coalesced(HEIGHT, TILE, factor.lines_are_columns, factor.vector)
     down, across = indices(HEIGHT, TILE, layout)
     within, edge = offsets(factor, gl.to_tensor(0), down, across), whole_vectors(n, factor)
     for c in range(gl.minimum(WARPS, gl.cdiv(n, TILE) - j)):
         top, left = i * TILE, (j + c) * TILE
-        column = parked(block, c, factor).load(layout)
+        column = output_buffer(block, c, factor).load(layout)
         column = or_identity(SIZES, gl.where(c < count, size, 0), column, top + down, left + across)
         where, mask = FACTOR + offsets(factor, member, top, left) + within, (down < edge - top) & (across < edge - left)
         gl.store(where, column, mask, eviction_policy="evict_first")

@@ -1,8 +1,8 @@
 """`tile_product`:  C := C + scale x A B,  the update between the panels of a solve, and the product of an inverse.
 
-It is `split_update` for operands that have no shadow: a CTA owns one square tile of C and waits for no other, but it
-fetches A and B from wherever they lie and splits them itself. PART says what is kept: the "whole" product, its
-"lower" triangle with zeros above, or that triangle "mirrored".
+It is `split_update` for operands that have no packed copy: a CTA owns one square tile of C and waits for no other,
+but it fetches A and B from wherever they lie and splits them itself. PART says what is kept: the "whole" product,
+its "lower" triangle with zeros above, or that triangle "mirrored".
 """
 
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from gluon_kernels.compat import barrier
 from gluon_kernels.factor.update_tiles import in_bands
 from gluon_kernels.launch import Launch
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
-from gluon_kernels.tile.fetch import request
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
+from gluon_kernels.tile.fetch import prefetch_tile
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, mma_layout, operand_layout, unscaled_product
 from gluon_kernels.tile.strided import Strides, entries, indices, strides_of
@@ -58,7 +58,7 @@ def find_task(extents: gl.tuple) -> gl.tuple:
     """This CTA's matrix and corner, C's shape, and the range of depths at which A and B are not zero."""
     height, width, depth, upper_a, upper_b = extents
     member, i, j = in_bands(gl.cdiv(height, SIZE), gl.cdiv(width, SIZE))
-    j = gl.where(upper_b != 0, gl.cdiv(width, SIZE) - 1 - j, j)  # the deepest tiles start first
+    j = gl.where(upper_b != 0, gl.cdiv(width, SIZE) - 1 - j, j)  # the tiles with the longest sums start first
     end = gl.where(upper_b != 0, gl.minimum(depth, (j + 1) * SIZE), depth)
     return member, i * SIZE, j * SIZE, height, width, upper_a * i * SIZE, end
 
@@ -86,9 +86,9 @@ def store_part(
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def tile_product(
     SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides,
-    extents: gl.tuple, SCALE: gl.constexpr, PART: gl.constexpr, CHAINED: gl.constexpr,
+    extents: gl.tuple, SCALE: gl.constexpr, PART: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     dtype: gl.constexpr = A.dtype.element_ty
     DEPTH: gl.constexpr = TILE // 2 if dtype == gl.float64 else TILE
     task = find_task(extents)
@@ -97,16 +97,16 @@ def tile_product(
         a_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, a.lines_are_columns))
         b_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, b.lines_are_columns))
         total = gl.zeros([SIZE, SIZE], dtype, mma_layout(dtype, 2, 4))
-        owed, steps = gl.zeros_like(total), gl.cdiv(end - begin, DEPTH)
+        carry, steps = gl.zeros_like(total), gl.cdiv(end - begin, DEPTH)
         for step in range(1 - STAGES, steps):
             async_copy.wait_group(STAGES - 2)
             barrier()  # this step has arrived for every warp, and no warp still reads the stage that is refilled next
             ahead = step + STAGES - 1
             if ahead < steps:
-                # An inverse's largest terms come first. Going backwards spares the others being rounded beside them.
+                # An inverse's largest terms have the lowest k. Adding them last keeps the others from being lost.
                 k = begin + (steps - 1 - ahead if PART == "mirrored" else ahead) * DEPTH
-                request(a_ring.index(ahead % STAGES), A, a, member, top, k, height, end)
-                request(b_ring.index(ahead % STAGES), B, b, member, left, k, width, end)
+                prefetch_tile(a_ring.index(ahead % STAGES), A, a, member, top, k, height, end)
+                prefetch_tile(b_ring.index(ahead % STAGES), B, b, member, left, k, width, end)
             async_copy.commit_group()
             if step >= 0:
                 a_ik, b_jk = a_ring.index(step % STAGES), b_ring.index(step % STAGES)
@@ -114,9 +114,9 @@ def tile_product(
                     total = unscaled_product(a_ik, b_jk, total)
                 else:
                     # This subtracts, so `total` is minus the product.
-                    total, owed = compensated(total, unscaled_product(a_ik, b_jk, owed))
+                    total, carry = compensated(total, unscaled_product(a_ik, b_jk, carry))
         store_part(SOURCE, source, C, c, task, 0, total * (SCALE if dtype == gl.float64 else -SCALE), PART)
 
 
-def launch_tile_product(product: Product, chained: bool) -> Launch:
-    return tile_product, product.programs, product.arguments() | chaining(chained) | dict(num_warps=8)
+def launch_tile_product(product: Product, pdl: bool) -> Launch:
+    return tile_product, product.programs, product.arguments() | pdl_options(pdl) | dict(num_warps=8)

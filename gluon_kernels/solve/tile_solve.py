@@ -18,9 +18,9 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from gluon_kernels.compat import barrier
 from gluon_kernels.launch import Launch
 from gluon_kernels.solve.chains import HEADER, Flags, draw_link, top_of
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, publish, wait_for
-from gluon_kernels.tile.fetch import locate, request
+from gluon_kernels.tile.fetch import locate, prefetch_tile
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.pivots import solve_rows
 from gluon_kernels.tile.products import TILE, mma_layout, operand_layout, unscaled_product
@@ -68,43 +68,43 @@ def minus_earlier_links(
     tile: gl.tensor, T: gl.tensor, t: Strides, X: gl.tensor, x: Strides, PROGRESS: gl.tensor, task: gl.tuple,
     UPPER: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """A step is one link, or half of one in float64. The next travels while this one multiplies, as far as it can."""
+    """A step is one link, or half of one in float64. The next step is prefetched, its X only if that is published."""
     DEPTH: gl.constexpr = TILE // 2 if tile.dtype == gl.float64 else TILE
     member, chain, first, link, left, n, columns = task
     t_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, t.lines_are_columns))
     x_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, x.lines_are_columns))
     top, begin, end = top_of(link, n, UPPER), first * (TILE // DEPTH), link * (TILE // DEPTH)
-    ready, owed = begin, gl.zeros_like(tile)
+    published, carry = begin, gl.zeros_like(tile)
     for step in range(begin - 1, end):
-        if (step >= begin) & (step >= ready):
-            ready = wait_for(PROGRESS, chain, chain, step // (TILE // DEPTH), MAILED=False) * (TILE // DEPTH)
-            request(x_ring.index(step % 2), X, x, member, left, depth_of(step, n, DEPTH, UPPER), columns, n)
+        if (step >= begin) & (step >= published):
+            published = wait_for(PROGRESS, chain, chain, step // (TILE // DEPTH), MAILED=False) * (TILE // DEPTH)
+            prefetch_tile(x_ring.index(step % 2), X, x, member, left, depth_of(step, n, DEPTH, UPPER), columns, n)
         async_copy.commit_group()
         if step + 1 < end:
             ahead = depth_of(step + 1, n, DEPTH, UPPER)
-            request(t_ring.index((step + 1) % 2), T, t, member, top, ahead, n, n)
-            if step + 1 < ready:
-                request(x_ring.index((step + 1) % 2), X, x, member, left, ahead, columns, n)
+            prefetch_tile(t_ring.index((step + 1) % 2), T, t, member, top, ahead, n, n)
+            if step + 1 < published:
+                prefetch_tile(x_ring.index((step + 1) % 2), X, x, member, left, ahead, columns, n)
         async_copy.commit_group()
         if step >= begin:
             async_copy.wait_group(1)
             barrier()  # every lane's share of this step has arrived
-            tile, owed = compensated(tile, unscaled_product(x_ring.index(step % 2), t_ring.index(step % 2), owed))
+            tile, carry = compensated(tile, unscaled_product(x_ring.index(step % 2), t_ring.index(step % 2), carry))
             barrier()  # no lane still reads the stage that is refilled next
     return tile
 
 
-@gluon.jit(do_not_specialize=["t", "B", "b", "x", "chains", "cohort", "n", "columns", "unit", "staircase"])
+@gluon.jit(do_not_specialize=["t", "B", "b", "x", "chains", "interleaved", "n", "columns", "unit", "upper_b"])
 def tile_solve(
     T: gl.tensor, t: Strides, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: Strides, FLAGS: gl.tensor,
-    chains: gl.tensor, cohort: gl.tensor, n: gl.tensor, columns: gl.tensor, unit: gl.tensor, staircase: gl.tensor,
-    UPPER: gl.constexpr, CHAINED: gl.constexpr,
+    chains: gl.tensor, interleaved: gl.tensor, n: gl.tensor, columns: gl.tensor, unit: gl.tensor, upper_b: gl.tensor,
+    UPPER: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    """B and X come transposed. With `staircase`, X is B, and both it and T are zero below the diagonal."""
-    follow_previous_launch(CHAINED)
-    chain, link = draw_link(FLAGS, chains, cohort)
+    """B and X come transposed. With `upper_b`, X is B, and both it and T are zero below the diagonal."""
+    follow_previous_launch(PDL)
+    chain, link = draw_link(FLAGS, chains, interleaved)
     member, left = chain // gl.cdiv(columns, TILE), chain % gl.cdiv(columns, TILE) * TILE
-    top, first = top_of(link, n, UPPER), staircase * gl.maximum(0, gl.cdiv(n, TILE) - 1 - left // TILE)
+    top, first = top_of(link, n, UPPER), upper_b * gl.maximum(0, gl.cdiv(n, TILE) - 1 - left // TILE)
     if link >= first:
         own, rows = indices(TILE, TILE, mma_layout(T.dtype.element_ty, 1, 1))
         mask = (own < columns - left) & (rows < n - top)
@@ -129,15 +129,15 @@ def tile_solve(
 
 
 def launch_tile_solve(
-    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, cohort: int, chained: bool,
-    *, upper: bool, unit: bool, staircase: bool,
+    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, interleaved: int, pdl: bool,
+    *, upper: bool, unit: bool, upper_b: bool,
 ) -> Launch:  # fmt: skip
-    """Chains advance in cohorts, so that the part of X in use fits in L2."""
+    """`interleaved` chains advance together, so that the part of X in use fits in L2."""
     batch, n, columns = X.shape
     chains, links = batch * triton.cdiv(columns, TILE.value), triton.cdiv(n, TILE.value)
     counters = flags.take(chains * COUNTER_STRIDE.value) if links > 1 else None
     vectors = links > 1 and all(strides_of(each, vectors=True).vector.value > 1 for each in (T, X.mT))  # fewer variants
     matrices = dict(T=T, t=strides_of(T, vectors), B=B, b=B.mT.stride(), X=X, x=strides_of(X.mT, vectors))
-    numbers = dict(chains=chains, cohort=min(cohort, chains), n=n, columns=columns, unit=int(unit))
-    variant = dict(FLAGS=counters, staircase=int(staircase), UPPER=upper, num_warps=1) | chaining(chained)
+    numbers = dict(chains=chains, interleaved=min(interleaved, chains), n=n, columns=columns, unit=int(unit))
+    variant = dict(FLAGS=counters, upper_b=int(upper_b), UPPER=upper, num_warps=1) | pdl_options(pdl)
     return tile_solve, chains * links, matrices | numbers | variant

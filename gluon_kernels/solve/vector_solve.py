@@ -17,9 +17,9 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from gluon_kernels.compat import barrier
 from gluon_kernels.launch import Launch
 from gluon_kernels.solve.chains import Flags, draw_link, top_of
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.sync.vector_mail import flags_for, mailbox, post, receive
-from gluon_kernels.tile.fetch import locate, request
+from gluon_kernels.tile.fetch import locate, prefetch_tile
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW, swizzled
@@ -45,11 +45,13 @@ def minus_earlier_links(
     """total - Σ T[i,k] x[k]"""
     dtype: gl.constexpr = T.dtype.element_ty
     ring = gl.allocate_shared_memory(dtype, [STAGES, TILE, TILE], swizzled(dtype, t.lines_are_columns))
-    owed = gl.zeros_like(total)
+    carry = gl.zeros_like(total)
     for k in range(1 - STAGES, link):
         ahead = k + STAGES - 1
         if ahead < link:
-            request(ring.index(ahead % STAGES), T, t, member, top_of(link, n, UPPER), top_of(ahead, n, UPPER), n, n)
+            prefetch_tile(
+                ring.index(ahead % STAGES), T, t, member, top_of(link, n, UPPER), top_of(ahead, n, UPPER), n, n
+            )
         async_copy.commit_group()
         if k >= 0:
             async_copy.wait_group(STAGES - 1)
@@ -57,16 +59,16 @@ def minus_earlier_links(
             t_ik = ring.index(k % STAGES).load(BY_ROW)
             barrier()  # no lane still reads the stage that is refilled next
             x_k = receive(mailbox(FLAGS, chain, k, n, dtype), dtype)
-            total, owed = compensated(total, owed + row_sums(t_ik * gl.convert_layout(x_k, IN_EVERY_LANE)[None, :]))
+            total, carry = compensated(total, carry + row_sums(t_ik * gl.convert_layout(x_k, IN_EVERY_LANE)[None, :]))
     return total
 
 
 @gluon.jit(do_not_specialize=["t", "B", "b", "X", "x", "chains", "n", "columns", "unit"])
 def vector_solve(
     T: gl.tensor, t: Strides, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, FLAGS: gl.tensor,
-    chains: gl.tensor, n: gl.tensor, columns: gl.tensor, unit: gl.tensor, UPPER: gl.constexpr, CHAINED: gl.constexpr,
+    chains: gl.tensor, n: gl.tensor, columns: gl.tensor, unit: gl.tensor, UPPER: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     dtype: gl.constexpr = T.dtype.element_ty
     chain, link = draw_link(FLAGS, chains, chains)
     member, column, top = chain // columns, chain % columns, top_of(link, n, UPPER)
@@ -86,11 +88,11 @@ def vector_solve(
 
 
 def launch_vector_solve(
-    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, chained: bool, *, upper: bool, unit: bool
+    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, pdl: bool, *, upper: bool, unit: bool
 ) -> Launch:
     batch, n, columns = X.shape
     chains, links = batch * columns, triton.cdiv(n, TILE.value)
     mail = flags.take(flags_for(chains, links, T.element_size())) if links > 1 else None
     matrices = dict(T=T, t=strides_of(T, vectors=True), B=B, b=B.stride(), X=X, x=X.stride(), FLAGS=mail)
     numbers = dict(chains=chains, n=n, columns=columns, unit=int(unit), UPPER=upper, num_warps=1)
-    return vector_solve, chains * links, matrices | numbers | chaining(chained)
+    return vector_solve, chains * links, matrices | numbers | pdl_options(pdl)

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 
 from gluon_kernels.factor.warp_local import is_exact, load_triangle, transposed
 from gluon_kernels.launch import Launch
-from gluon_kernels.sync.dependent_launch import chaining, follow_previous_launch
+from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.tile.pivots import NO_FAILURE, factor_block_column, failing_minor
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW
 from gluon_kernels.tile.roots import rsqrt
@@ -102,10 +102,10 @@ def factor_and_keep(blocks: gl.tuple, n: gl.tensor) -> gl.tuple:
 def solve_q4(
     A: gl.tensor, a: Strides, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, INFO: gl.tensor,
     info_stride: gl.tensor, batch: gl.tensor, n: gl.tensor, columns: gl.tensor, share: gl.tensor,
-    GROUP: gl.constexpr, BLOCKS: gl.constexpr, COLUMNS: gl.constexpr, CHAINED: gl.constexpr,
+    GROUP: gl.constexpr, BLOCKS: gl.constexpr, COLUMNS: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     """A warp solves for `share` columns. If INFO is None, A is L already. If B is None, X gets log det A."""
-    follow_previous_launch(CHAINED)
+    follow_previous_launch(PDL)
     warps = gl.cdiv(columns, share)
     first, begin = (gl.program_id(0) // warps).to(gl.int64) * (32 // GROUP), gl.program_id(0) % warps * share
     blocks = load_triangle(A, a, (first, batch), n, GROUP, BLOCKS)
@@ -129,7 +129,7 @@ def solve_q4(
 
 
 def launch_warp_solve(
-    A: torch.Tensor, B: torch.Tensor | None, X: torch.Tensor, info: torch.Tensor | None, chained: bool
+    A: torch.Tensor, B: torch.Tensor | None, X: torch.Tensor, info: torch.Tensor | None, pdl: bool
 ) -> Launch:
     batch, n, _ = A.shape
     group = 4 if n <= 16 else 8 if n <= 32 else 16 if A.dtype == torch.float32 else 32
@@ -139,5 +139,5 @@ def launch_warp_solve(
     matrices = dict(A=A, a=strides_of(A, vectors=n > 16), B=B, b=None if B is None else B.stride(), X=X, x=X.stride())
     matrices |= dict(INFO=info, info_stride=0 if info is None else info.stride(0))
     numbers = dict(batch=batch, n=n, columns=columns, share=share)
-    variant = dict(GROUP=group, BLOCKS=triton.cdiv(n, group), COLUMNS=together, num_warps=1) | chaining(chained)
+    variant = dict(GROUP=group, BLOCKS=triton.cdiv(n, group), COLUMNS=together, num_warps=1) | pdl_options(pdl)
     return solve_q4, warps * triton.cdiv(columns, share), matrices | numbers | variant

@@ -1,23 +1,26 @@
-"""Programmatic dependent launch: on sm_90 and newer a kernel is set up while the one before it drains."""
+"""Programmatic dependent launch (PDL): on sm_90 and newer, a kernel is set up while the one before it finishes.
+
+A kernel launched this way may start before the previous one has ended, so it must wait for that itself.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 
 @gluon.jit
-def follow_previous_launch(CHAINED: gl.constexpr) -> None:
+def follow_previous_launch(PDL: gl.constexpr) -> None:
     """Call before touching global memory. Returns when the previous launch has ended and its stores are visible."""
-    if CHAINED:
+    if PDL:
         gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
-def admit_next_launch(CHAINED: gl.constexpr) -> None:
-    """Let the next launch's CTAs take their places now. They still wait in `follow_previous_launch`."""
-    if CHAINED:
+def admit_next_launch(PDL: gl.constexpr) -> None:
+    """Let the next launch's CTAs start now. They still wait in `follow_previous_launch`."""
+    if PDL:
         gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
 
 
-def chaining(chained: bool) -> dict[str, bool]:
+def pdl_options(pdl: bool) -> dict[str, bool]:
     """The launch arguments for a kernel that calls `follow_previous_launch`."""
-    return dict(CHAINED=chained, launch_pdl=chained)
+    return dict(PDL=pdl, launch_pdl=pdl)

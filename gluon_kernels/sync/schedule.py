@@ -9,10 +9,10 @@ So a program waits only for others that already run, however few fit on the GPU 
     2  5  7            2  4  4          which saves the critical path a trip through memory.
     3  6  8  9         3  5  6  6
 
-Each ticket number stands for `cohort` consecutive tickets, one for each of that many matrices. Cohorts follow one
-another, so that the shadows in use fit in L2.
+In a batch, `interleaved` matrices advance together: each number above stands for that many consecutive tickets, one
+for each matrix. The next matrices start only after those, so that the tiles in use fit in L2.
 
-Each tile row has a progress counter: for how many columns, from the left, it has stored what others need of it.
+Each tile row has a progress counter. It counts the row's tiles, from the left, that are stored for others to read.
 """
 
 from triton.experimental import gluon
@@ -31,14 +31,14 @@ def tiles_in_panel(rows: int, columns: int) -> int:
 
 
 @gluon.jit
-def draw_ticket(TICKET: gl.tensor, batch: gl.tensor, cohort: gl.tensor) -> gl.tuple:
+def draw_ticket(TICKET: gl.tensor, batch: gl.tensor, interleaved: gl.tensor) -> gl.tuple:
     """This program's matrix, and the number of its task in that matrix."""
     ticket = gl.atomic_add(TICKET, 1, sem="relaxed")
-    per_cohort = gl.num_programs(0) // batch * cohort
-    start = ticket // per_cohort * cohort
-    ticket %= per_cohort
-    cohort = gl.minimum(cohort, batch - start)
-    return start + ticket % cohort, ticket // cohort
+    tickets_together = gl.num_programs(0) // batch * interleaved
+    start = ticket // tickets_together * interleaved
+    ticket %= tickets_together
+    interleaved = gl.minimum(interleaved, batch - start)
+    return start + ticket % interleaved, ticket // interleaved
 
 
 @gluon.jit
@@ -59,22 +59,22 @@ def load_acquire(pointers: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def wait_for(PROGRESS: gl.tensor, i: gl.tensor, j: gl.tensor, k: gl.tensor, MAILED: gl.constexpr) -> gl.tensor:
-    """Wait for the shadows of tiles (i, k) and (j, k). Returns the first column that may still be missing."""
+    """Wait until tiles (i, k) and (j, k) are published. Returns the first column that may still be missing."""
     threads: gl.constexpr = 32 * gl.num_warps()
-    rows = gl.where(gl.arange(0, threads, gl.SliceLayout(1, by_row(threads))) == 0, i, j)  # one trip reads both
-    ready = k
-    while ready <= k:
+    rows = gl.where(gl.arange(0, threads, gl.SliceLayout(1, by_row(threads))) == 0, i, j)  # one load reads both
+    published = k
+    while published <= k:
         finished = load_acquire(PROGRESS + rows * COUNTER_STRIDE)
         if MAILED:  # tile (j, j - 1) comes by mail and is never counted
             finished = gl.where((rows == j) & (finished == j - 1), j, finished)
-        ready = gl.min(finished, 0)
+        published = gl.min(finished, 0)
     barrier()  # orders each lane's acquire before the other lanes' loads
-    return ready
+    return published
 
 
 @gluon.jit
 def publish(PROGRESS: gl.tensor, i: gl.tensor, k: gl.tensor) -> None:
-    """Row i is done with column k. A failed matrix publishes too, so nothing waits for ever."""
+    """Announce that tile (i, k) is stored. A failed matrix publishes too, so nothing waits for ever."""
     barrier()  # orders every lane's stores before the one lane's release
     gl.atomic_xchg(PROGRESS + i * COUNTER_STRIDE, k + 1, sem="release")
 

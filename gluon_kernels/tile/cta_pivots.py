@@ -1,7 +1,7 @@
 """The pivot loop for a block column, 32 wide, in a CTA with one row a lane.
 
-In block column c, warp c holds the diagonal tile, and tells the others what they need of it. Those above it run
-the same instructions on entries that are never kept.
+In block column c, warp c holds the diagonal tile, and passes what the others need of it through shared memory. The
+warps above it run the same instructions on entries that are never kept.
 
     warp 0     L00
     warp 1     L10  L11
@@ -26,13 +26,13 @@ def four_columns(block: gl.tensor, first: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def offer(exchange: gl.shared_memory_descriptor, columns: gl.tuple) -> None:
+def write_columns(exchange: gl.shared_memory_descriptor, columns: gl.tuple) -> None:
     exchange.store(side_by_side([column[:, None] for column in columns]))
 
 
 @gluon.jit
-def from_warp(exchange: gl.shared_memory_descriptor, c: gl.tensor) -> gl.tuple:
-    """Give every lane the four columns that warp c offered, each as a row. The compiler adds the barrier."""
+def read_from_warp(exchange: gl.shared_memory_descriptor, c: gl.tensor) -> gl.tuple:
+    """Give every lane the four columns that warp c wrote, each as a row. The compiler adds the barrier."""
     HEIGHT: gl.constexpr = exchange.shape[0]
     WARPS: gl.constexpr = HEIGHT // 32
     copied: gl.constexpr = gl.BlockedLayout([1, TILE, STRIP], [32, 1, 1], [WARPS, 1, 1], [2, 1, 0])
@@ -54,8 +54,8 @@ def corner_minus_strip(corner: gl.tuple, beside: gl.tuple) -> gl.tuple:
 def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
     """Block column c of L. In warp c, lane k also gets pivot k.
 
-    A finished strip and the next corner travel together, so there is one barrier for four pivots. That corner still
-    lacks the strip's update, which every lane makes for itself.
+    A finished strip and the next strip's 4 x 4 corner are exchanged together, so there is one barrier for four pivots.
+    That corner still lacks the strip's update, which every lane makes for itself.
     """
     HEIGHT: gl.constexpr = block.shape[0]
     # The buffers alternate, so that an exchange's barrier also ends the reads of the one before.
@@ -64,20 +64,20 @@ def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
     lane = gl.arange(0, HEIGHT, gl.SliceLayout(1, by_row(HEIGHT))) % TILE
     pivots = column_of(block, 0)
     columns: gl.tuple = ()
-    later, group = block, gl.zeros_like(block)  # see `minus_strip`
-    offer(corners[0], four_columns(block, 0))
-    corner = [four_columns(row, 0) for row in from_warp(corners[0], c)]
+    later, partial = block, gl.zeros_like(block)  # see `minus_strip`
+    write_columns(corners[0], four_columns(block, 0))
+    corner = [four_columns(row, 0) for row in read_from_warp(corners[0], c)]
     for after in gl.static_range(STRIP, TILE + 1, STRIP):
         own = [(column,) for column in four_columns(block, after - STRIP)]
         parts, strip_pivots = factor_strip(corner, own, EXACT=False)
         strip = [column[0] for column in parts]
         if after < TILE:
-            offer(corners[after // STRIP % 2], four_columns(later - group, after))
-            offer(strips[after // STRIP % 2], strip)
-            corner = [four_columns(row, after) for row in from_warp(corners[after // STRIP % 2], c)]
-            multipliers = from_warp(strips[after // STRIP % 2], c)
+            write_columns(corners[after // STRIP % 2], four_columns(later - partial, after))
+            write_columns(strips[after // STRIP % 2], strip)
+            corner = [four_columns(row, after) for row in read_from_warp(corners[after // STRIP % 2], c)]
+            multipliers = read_from_warp(strips[after // STRIP % 2], c)
             corner = corner_minus_strip(corner, [four_columns(row, after) for row in multipliers])
-            block, later, group = minus_strip(later, group, strip, multipliers, after - STRIP)
+            block, later, partial = minus_strip(later, partial, strip, multipliers, after - STRIP)
         columns += strip
         pivots = with_pivots(pivots, strip_pivots, lane, after - STRIP)
     return side_by_side([column[:, None] for column in columns]), pivots

@@ -1,4 +1,4 @@
-"""Fetch tiles straight from the caller's matrices, of any shape. A solve has no shadow to take them from."""
+"""Fetch tiles straight from the caller's matrices, of any shape. A solve has no packed copy to read."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,7 +20,8 @@ def locate(
 ) -> gl.tuple:  # fmt: skip
     """Pointers to a tile of a matrix of `height` x `width`, in the layout that coalesces, and their mask.
 
-    A lane finds its other lines from its first, by distances that all lanes share. A pointer for each would spill.
+    A lane computes one pointer, and reaches its other lines by offsets that are the same in all lanes. A pointer for
+    each line would take so many registers that they would spill.
     """
     layout: gl.constexpr = coalesced(HEIGHT, WIDTH, strides.lines_are_columns, strides.vector, gl.num_warps())
     rows, columns = indices(HEIGHT, WIDTH, layout)
@@ -34,7 +35,7 @@ def locate(
 
 
 @gluon.jit
-def request(
+def prefetch_tile(
     buffer: gl.shared_memory_descriptor, BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor,
     left: gl.tensor, height: gl.tensor, width: gl.tensor,
 ) -> None:  # fmt: skip

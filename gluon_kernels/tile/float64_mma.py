@@ -65,7 +65,7 @@ def in_four(tile: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def wide_mma(a: gl.tensor, b: gl.tensor, total: gl.tensor) -> gl.tensor:
-    """m16n8k16 on layouts of 8 rows. Every step but the instruction only renames registers.
+    """m16n8k16 on layouts of 8 rows. Everything but the instruction only renames registers.
 
     The instruction's 16 rows are 8 from the upper half of `total` and 8 from the lower. Each operand register becomes
     a tensor [row tile, lane // 4, column tile, lane % 4], so broadcasting pairs every row tile with every column tile.
@@ -101,7 +101,7 @@ def has_eight_rows(layout: gl.NVMMADistributedLayout) -> bool:
 
 @gluon.jit
 def mma_float64(a: gl.tensor, b: gl.tensor, total: gl.tensor) -> gl.tensor:
-    """For operands in registers, 16 deep."""
+    """For operands in registers, with K = 16."""
     if compiling_for_hopper() and has_eight_rows(total.type.layout):
         return wide_mma(a, b, total)
     else:

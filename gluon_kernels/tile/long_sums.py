@@ -1,14 +1,15 @@
 """Subtracting many small products from a large entry, without losing them.
 
 Each subtraction rounds to the entry's last place. If the products are alike, as near the identity, those errors all
-have one sign, and n / 32 of them exceed the promise. Summing from zero and adding the entry last is no cure: on a
-Gaussian-process kernel the first products cancel most of the entry, and the sum would then be the large number.
+have one sign, and n / 32 of them exceed the promised accuracy. Summing from zero and adding the entry last is no cure:
+on a Gaussian-process kernel the first products cancel most of the entry, and the sum would then be the large number.
 Both methods here keep whichever number is being rounded small, or keep what the rounding dropped.
 
-    `compensated`       Kahan's summation. What a subtraction dropped is `owed`, and starts the tensor cores' next sum.
-                        It takes three more additions an entry in every step, and a product's registers for good.
-    `between_runs`      For the factorization's kernels that can spare neither. They take their steps in runs. During a
-                        run each entry's leading bits wait in shared memory, and only the small rest is rounded.
+    `compensated`       Kahan's summation. What a subtraction dropped is the `carry`, from which the tensor cores start
+                        their next product. It costs three more additions an entry in every step, and a second tile
+                        of registers for the whole loop.
+    `between_runs`      For the factorization's kernels that can afford neither. They take their steps in runs. During a
+                        run each entry's leading bits are kept in shared memory, and only the small rest is rounded.
 
         steps    0 1 2 3 | 4 5 ... 19 | 20 21 22 23 | 24 25 26 27
                          |   a run    |    a run    |
@@ -25,7 +26,7 @@ UNIT = gl.constexpr(2.0**20)  # entries of S A S are under 2²⁸ (see `scales`)
 
 @gluon.jit
 def compensated(total: gl.tensor, product: gl.tensor) -> gl.tuple:
-    """total - product, and the part of the product that is still owed. Each result can take its operand's registers."""
+    """total - product, and what rounding dropped of the product. Each result can reuse its operand's registers."""
     taken = total - (total - product)  # the product, rounded to the total's last place
     return total - taken, product - taken
 
@@ -56,7 +57,7 @@ def plan_runs(n: gl.tensor, begin: gl.tensor, end: gl.tensor, AFTER_RUNS: gl.con
 
 @gluon.jit
 def between_runs(total: gl.tensor, leading: gl.shared_memory_descriptor, runs: gl.tuple, step: gl.tensor) -> gl.tensor:
-    """Make the total whole at the end of a run, and split it exactly at the start of one.
+    """At the end of a run, add the leading bits back. At the start of one, split them off, which rounds nothing.
 
     An entry too large to split belongs to a row that fails anyway. It stays too large, or becomes NaN.
     """
@@ -72,6 +73,6 @@ def between_runs(total: gl.tensor, leading: gl.shared_memory_descriptor, runs: g
 
 @gluon.jit
 def end_of_run(runs: gl.tuple, step: gl.tensor) -> gl.tensor:
-    """The next step that needs `between_runs`, or after the last run one that has passed."""
+    """The next step that needs `between_runs`. After the last run it is `step` itself, which never comes again."""
     _, stop, length = runs
     return gl.minimum(step + length, stop)

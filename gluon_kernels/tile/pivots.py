@@ -14,7 +14,7 @@ Entry (i, j) of L depends only on entries (r, c) of A with c <= r <= i. So whate
 or below row n, NaN included, stays there: it needs no padding, only a select or a mask on the way out.
 
 Every subtraction from an entry rounds it, and 31 roundings of one sign would use up the accuracy promise. So products
-are summed from zero in groups, and each group is subtracted once (see `long_sums`).
+are added up from zero in partial sums, and each of those is subtracted once (see `long_sums`).
 """
 
 from triton.experimental import gluon
@@ -25,7 +25,7 @@ from gluon_kernels.tile.roots import over_root, root, rsqrt
 
 STRIP = gl.constexpr(4)  # columns that are factored between two exchanges
 SPAN = gl.constexpr(8)  # columns that `solve_rows` finishes together
-SUMMED = gl.constexpr(16)  # columns whose products make one group
+SUMMED = gl.constexpr(16)  # columns whose products make one partial sum
 INFINITY = gl.constexpr(float("inf"))
 NO_FAILURE = gl.constexpr(2**31 - 1)
 
@@ -44,7 +44,7 @@ def factor_strip(corner: gl.tuple, own: gl.tuple, EXACT: gl.constexpr) -> gl.tup
     """Four columns of L, and their pivots. `own[q]` is column q, with a part for each of this lane's rows.
 
     Every lane has a copy of the strip's 4 x 4 `corner`, and factors it for itself as four more rows on top of its
-    own. From one pivot to the next there is then a rsqrt, a product and an FMA, and no word from another lane.
+    own. From one pivot to the next there is then a rsqrt, a product and an FMA, and no exchange between lanes.
     """
     strip: gl.tuple = ()
     pivots: gl.tuple = ()
@@ -59,7 +59,7 @@ def factor_strip(corner: gl.tuple, own: gl.tuple, EXACT: gl.constexpr) -> gl.tup
 
 @gluon.jit
 def with_pivots(pivots: gl.tensor, strip_pivots: gl.tuple, lane: gl.tensor, first: gl.constexpr) -> gl.tensor:
-    """Lane `first` + q keeps the strip's pivot q. Every strip makes the same three tests, so they are made once."""
+    """Lane `first` + q keeps the strip's pivot q. All strips use the same three tests of `lane`."""
     own = strip_pivots[0]
     for q in gl.static_range(1, STRIP):
         own = gl.where(lane % STRIP == q, strip_pivots[q], own)
@@ -81,32 +81,33 @@ def plus_products(total: gl.tensor, columns: gl.tuple, rows: gl.tuple) -> gl.ten
 
 
 @gluon.jit
-def minus_strip(block: gl.tensor, group: gl.tensor, strip: gl.tuple, rows: gl.tuple, first: gl.constexpr) -> gl.tuple:
-    """Subtract the strip that starts at column `first` from entries that are held in two parts, as block - group.
+def minus_strip(block: gl.tensor, partial: gl.tensor, strip: gl.tuple, rows: gl.tuple, first: gl.constexpr) -> gl.tuple:
+    """Subtract the strip that starts at column `first` from entries whose value is held as block - partial.
 
-    Returns the entries from which to take the next strip, and then the two parts for the later ones. The next strip
-    is spared the group, which would lengthen the way to its pivots. A narrow block can afford every rounding.
+    Returns the entries from which to take the next strip, and then the new `block` and `partial` for the later strips.
+    The next strip takes its products directly, because going through the partial sum would delay its pivots. A block
+    of at most SUMMED columns has so few roundings that it needs no partial sum.
     """
-    upcoming = minus_products(block - group, strip, rows)
+    upcoming = minus_products(block - partial, strip, rows)
     if block.shape[1] <= SUMMED:
-        return upcoming, upcoming, group
+        return upcoming, upcoming, partial
     elif (first + STRIP) % SUMMED == 0:
-        return upcoming, block - plus_products(group, strip, rows), gl.zeros_like(group)
+        return upcoming, block - plus_products(partial, strip, rows), gl.zeros_like(partial)
     else:
-        return upcoming, block, plus_products(group, strip, rows)
+        return upcoming, block, plus_products(partial, strip, rows)
 
 
 @gluon.jit
 def minus_block_column(blocks: gl.tuple, strips: gl.tuple) -> gl.tuple:
-    """A22 := A22 - L21 L21ᵀ, as one group. `strips[s][r]` has the four columns of strip s in block row r of L21."""
+    """A22 := A22 - L21 L21ᵀ, as one partial sum. `strips[s][r]` has the columns of strip s in block row r of L21."""
     for c in gl.static_range(len(blocks)):
-        groups = [gl.zeros_like(block_row[0]) for block_row in blocks]
+        partials = [gl.zeros_like(block_row[0]) for block_row in blocks]
         for s in gl.static_range(len(strips)):
             rows = as_rows(strips[s][c], blocks[0][0].shape[1])
             for r in gl.static_range(c, len(blocks)):
-                groups = replaced(groups, r, plus_products(groups[r], strips[s][r], rows))
+                partials = replaced(partials, r, plus_products(partials[r], strips[s][r], rows))
         for r in gl.static_range(c, len(blocks)):
-            blocks = blocks[:r] + (replaced(blocks[r], c, blocks[r][c] - groups[r]),) + blocks[r + 1 :]
+            blocks = blocks[:r] + (replaced(blocks[r], c, blocks[r][c] - partials[r]),) + blocks[r + 1 :]
     return blocks
 
 
@@ -121,7 +122,7 @@ def factor_block_column(blocks: gl.tuple, EXACT: gl.constexpr) -> gl.tuple:
     lane = gl.arange(0, 32, BY_LANE) % GROUP
     pivots = gl.zeros([32], blocks[0][0].dtype, BY_LANE)
     upcoming = [block_row[0] for block_row in blocks]
-    later, groups = upcoming, [gl.zeros_like(block) for block in upcoming]  # see `minus_strip`
+    later, partials = upcoming, [gl.zeros_like(block) for block in upcoming]  # see `minus_strip`
     strips: gl.tuple = ()
     for first in gl.static_range(0, GROUP, STRIP):
         own: gl.tuple = ()
@@ -133,9 +134,9 @@ def factor_block_column(blocks: gl.tuple, EXACT: gl.constexpr) -> gl.tuple:
         strip: gl.tuple = ()
         for r in gl.static_range(len(blocks)):
             strip += ([column[r] for column in columns],)
-            parts = minus_strip(later[r], groups[r], strip[r], rows, first)
+            parts = minus_strip(later[r], partials[r], strip[r], rows, first)
             upcoming = replaced(upcoming, r, parts[0])
-            later, groups = replaced(later, r, parts[1]), replaced(groups, r, parts[2])
+            later, partials = replaced(later, r, parts[1]), replaced(partials, r, parts[2])
         strips += (strip,)
         pivots = with_pivots(pivots, strip_pivots, lane, first)
 
@@ -167,10 +168,10 @@ def solve_rows(block: gl.tensor, transposed: gl.shared_memory_descriptor, roundi
         multipliers = transposed.slice(first, SPAN, 1)
         reciprocals, _ = gl.broadcast(multipliers.slice(31, 1).load(layout), span)
         for earlier in gl.static_range(0, first, SUMMED):
-            group = gl.zeros_like(span)
+            partial = gl.zeros_like(span)
             for k in gl.static_range(earlier, min(first, earlier + SUMMED)):
-                group += columns[k] * multipliers.slice(k, 1).load(layout)
-            span -= group
+                partial += columns[k] * multipliers.slice(k, 1).load(layout)
+            span -= partial
         for k in gl.static_range(first, first + SPAN):
             column = column_of(span, k - first) * column_of(reciprocals, k - first)
             if rounding is not None:

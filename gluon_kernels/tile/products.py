@@ -1,4 +1,4 @@
-"""left rightᵀ on tensor cores, at the accuracy of float32 or of float64, or on request at less.
+"""left rightᵀ on tensor cores, at the accuracy of float32 or of float64, or on prefetch_tile at less.
 
 An operand of 32 columns waits in shared memory as two parts, whose form the dtype chooses:
 
@@ -63,16 +63,16 @@ def split_into(buffers: gl.tuple, tile: gl.tensor) -> None:
 
 
 @gluon.jit
-def split_product(left: gl.tuple, right: gl.tuple, owed: gl.tensor) -> gl.tensor:
-    """owed + left @ rightᵀ from (high, low) pairs, without low @ lowᵀ, which is under float32's rounding.
+def split_product(left: gl.tuple, right: gl.tuple, carry: gl.tensor) -> gl.tensor:
+    """carry + left @ rightᵀ from (high, low) pairs, without low @ lowᵀ, which is under float32's rounding.
 
     Tensor cores round their fp16 sums toward zero, and over a long sum that bias grows to hundreds of eps.
     So a product starts from next to nothing, takes its small terms first, and joins the total in ordinary float32.
     """
-    layout: gl.constexpr = owed.type.layout
+    layout: gl.constexpr = carry.type.layout
     left_high, left_low = [part.load(gl.DotOperandLayout(0, layout, 2)) for part in left]
     right_high, right_low = [part.permute([1, 0]).load(gl.DotOperandLayout(1, layout, 2)) for part in right]
-    product = mma_v2(left_low, right_high, owed)
+    product = mma_v2(left_low, right_high, carry)
     product = mma_v2(left_high, right_low, product)
     return mma_v2(left_high, right_high, product)
 

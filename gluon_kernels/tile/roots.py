@@ -47,7 +47,7 @@ def rsqrt(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def over_root(entries: gl.tuple, pivot: gl.tensor, EXACT: gl.constexpr) -> gl.tuple:
-    """Each entry / sqrt(pivot). EXACT costs an FMA for each, and four more steps from one pivot to the next."""
+    """Each entry / sqrt(pivot). EXACT costs an FMA for each, and four more instructions between two pivots."""
     if EXACT:
         estimate, correction = split_rsqrt(pivot)
         return [gl.fma(entry, estimate, entry * correction) for entry in entries]

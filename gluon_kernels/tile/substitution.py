@@ -4,7 +4,7 @@
     lane 1     t[1,0]  t[1,1]            x[1]
     lane 2     t[2,0]  t[2,1]  t[2,2]    x[2]
 
-In step k, lane k finishes x[k], one shuffle hands it round, and the lanes after it subtract their multiple of it.
+For each k, lane k finishes x[k], one shuffle broadcasts it, and the lanes after it subtract their multiple of it.
 As in `pivots`, each group of G lanes has a matrix of its own, which may be a triangle of G x G blocks.
 """
 
@@ -39,13 +39,13 @@ def substitute(blocks: gl.tuple, reciprocals: gl.tuple, values: gl.tuple, UPPER:
     lanes, columns = indices(32, values[0].shape[1], BY_ROW)
     first_lane, row = (lanes & -GROUP) + 0 * columns, lanes % GROUP
     for c in gl.static_range(len(blocks)):
-        own, groups = values[c], [gl.zeros_like(each) for each in values]
+        own, partials = values[c], [gl.zeros_like(each) for each in values]
         for k in gl.static_range(GROUP - 1 if UPPER else 0, -1 if UPPER else GROUP, -1 if UPPER else 1):
             x_k = gl.gather(own * reciprocals[c][:, None], first_lane + k, 0)
             own = gl.where(row < k if UPPER else row > k, own - column_of(blocks[c][c], k)[:, None] * x_k, own)
             for r in gl.static_range(c + 1, len(blocks)):
-                groups = replaced(groups, r, groups[r] + column_of(blocks[r][c], k)[:, None] * x_k)
+                partials = replaced(partials, r, partials[r] + column_of(blocks[r][c], k)[:, None] * x_k)
         values = replaced(values, c, own * reciprocals[c][:, None])
         for r in gl.static_range(c + 1, len(blocks)):
-            values = replaced(values, r, values[r] - groups[r])
+            values = replaced(values, r, values[r] - partials[r])
     return values
