@@ -13,7 +13,7 @@ Read in this order. Each line ends in kernels that need only what came before.
 
     1. Small matrices    tile/registers, tile/strided, tile/roots, tile/pivots, factor/lane_local, factor/warp_local
     2. Tensor cores      tile/products, tile/long_sums, factor/scales, tile/cta_pivots, factor/cta_local
-    3. Large matrices    sync/schedule, sync/mailbox, factor/packed, factor/prepare, factor/ryuko_panel
+    3. Large matrices    sync/schedule, sync/mailbox, sync/ring, factor/packed, factor/prepare, factor/ryuko_panel
     4. Updates           factor/quantized, factor/steps, factor/split_update
     5. Solves            tile/substitution, solve/warp_solve, solve/chains, solve/vector_solve, solve/tile_solve
     6. Hopper            hopper/warpgroup, hopper/hopper_update, hopper/panel_block, hopper/hopper_panel

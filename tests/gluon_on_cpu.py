@@ -318,7 +318,6 @@ OPERATIONS = {
 PTX_HELPERS = {
     "load_acquire": lambda pointer: load(pointer, volatile=True),
     "store_relaxed": store,
-    "store_word": store,
     "rough_rsqrt": lambda x: (rsqrt(x).view("u8") >> 32 << 32).view("f8"),
     "follow_previous_launch": nothing,
     "admit_next_launch": nothing,

@@ -16,7 +16,7 @@ from gluon_kernels.factor.quantized import quantized_for
 from gluon_kernels.factor.scales import scale_for
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import admit_next_launch, follow_previous_launch, pdl_options
-from gluon_kernels.sync.mailbox import WORDS, clear, mailbox, mailboxes_for
+from gluon_kernels.sync.mailbox import WORDS, clear_tile, mailboxes_for, tile_mailbox
 from gluon_kernels.sync.schedule import COUNTER_STRIDE
 from gluon_kernels.tile.products import TILE
 from gluon_kernels.tile.ragged import or_bad_size, size_of
@@ -81,9 +81,9 @@ def prepare(
     gl.store(TICKETS + i, 0, member == 0)
     gl.store(INFO + member, or_bad_size(SIZES, size, gl.to_tensor(0)), i == 0)
     if (i + 1 < tiles) & (mailed != 0):
-        clear(mailbox(MAIL, member, n, i, i))
+        clear_tile(tile_mailbox(MAIL, member, n, i, i))
         if i > 0:
-            clear(mailbox(MAIL, member, n, i, i - 1))
+            clear_tile(tile_mailbox(MAIL, member, n, i, i - 1))
     if SCALES is not None:
         scale = scale_for(diagonal) if DIAGONAL is None else scale_for(diagonal, 8)
         gl.store(SCALES + tile_row * TILE + lane, scale)

@@ -18,15 +18,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from gluon_kernels.compat import barrier
 from gluon_kernels.factor.packed import packed_rows, prefetch_parts, store_packed
 from gluon_kernels.factor.prepare import Scratch
 from gluon_kernels.factor.quantized import store_quantized, with_diagonal_shift
 from gluon_kernels.factor.scales import load_scaled, load_scales, reciprocal
-from gluon_kernels.factor.steps import stage_of
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
-from gluon_kernels.sync.mailbox import mailbox, post, receive
+from gluon_kernels.sync.mailbox import WHOLE_TILE, post, receive, tile_mailbox
+from gluon_kernels.sync.ring import stage_of, wait_for_copies
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
 from gluon_kernels.tile.long_sums import between_runs, end_of_run, new_leading, plan_runs
 from gluon_kernels.tile.pivots import (
@@ -81,7 +80,7 @@ def absorb(
                 diagonal = between_runs(diagonal, leading[1], runs, k)
         l_ik, l_jk = stage_of(ring, k, PARTS)
         if k == j - 1:
-            split_into(l_jk, receive(mailbox(MAIL, member, n, j, k), i - j, tile.dtype))
+            split_into(l_jk, receive(tile_mailbox(MAIL, member, n, j, k), tile.dtype, WHOLE_TILE, i - j))
         if published <= k:
             published = wait_for(PROGRESS, i, j, k, MAILED=True)
         while prefetched < gl.minimum(published, k + 2):
@@ -94,8 +93,7 @@ def absorb(
             prefetched += 1
         if prefetched == k + 1:
             async_copy.commit_group()  # an empty group stands in for the step that is not published
-        async_copy.wait_group(1)
-        barrier()  # every lane's share of step k has arrived
+        wait_for_copies(1)
         tile = minus_product(tile, l_ik, l_jk)
         if owns_diagonal:
             diagonal = minus_square(diagonal, l_ik)
@@ -161,7 +159,7 @@ def ryuko_panel(
                 given = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
                 diagonal.store(diagonal.load(MMA) + given)
         unsolved = gl.convert_layout(tile, BY_ROW)
-        l_jj = receive(mailbox(MAIL, member, n, j, j), i - j, dtype)
+        l_jj = receive(tile_mailbox(MAIL, member, n, j, j), dtype, WHOLE_TILE, i - j)
         transposed = gl.allocate_shared_memory(l_jj.dtype, [TILE, TILE], UNSWIZZLED, gl.permute(l_jj, [1, 0]))
         if PRECISION == "coarse" and i >= last:
             solved = solve_rows(unsolved, transposed, gl.float8e4nv)
@@ -173,7 +171,7 @@ def ryuko_panel(
         split_into(l_ij, solved)
         if owns_diagonal:
             if i + 1 < tiles:
-                post(mailbox(MAIL, member, n, i, j), solved)
+                post(tile_mailbox(MAIL, member, n, i, j), solved)
             if dtype == gl.float64:  # A is in the tile by now, so this sum must not go straight into it
                 square = minus_product(gl.zeros([TILE, TILE], dtype, MMA), l_ij, l_ij)
                 diagonal.store(diagonal.load(MMA) + square)
@@ -191,7 +189,7 @@ def ryuko_panel(
             a_ii = with_diagonal_shift(a_ii, original, rows[:, None] == i * TILE + across)
         finished, _, pivots = factor_block_column(((a_ii,),), EXACT=False)
         if i + 1 < tiles:
-            post(mailbox(MAIL, member, n, i, i), for_solving(finished[0], pivots))
+            post(tile_mailbox(MAIL, member, n, i, i), for_solving(finished[0], pivots))
         report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, rows, size), 0))
         l_ii = lower_triangle(finished[0], pivots, EXACT=False) * unscale[:, None]
         store_tile(FACTOR, factor, member, n, i, i, or_identity(SIZES, size, l_ii, rows[:, None], i * TILE + across))

@@ -1,21 +1,23 @@
 """`split_update`: subtract finished columns from those to their right,  A22 := A22 - L21 L21ᵀ,  with `mma_v2`.
 
 A CTA owns one square tile of A22 and waits for no other. L21 passes through a ring of shared-memory stages, so that
-the next two `steps` are on their way while this one multiplies.
+the next two steps (see `steps`) are on their way while this one multiplies.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from gluon_kernels.compat import barrier
 from gluon_kernels.factor.packed import packed_rows, prefetch_parts
 from gluon_kernels.factor.prepare import Scratch
 from gluon_kernels.factor.scales import load_scaled, store_unscaled
-from gluon_kernels.factor.steps import new_step_buffers, stage_of, step_rows, tiles_a_step
+from gluon_kernels.factor.steps import new_step_buffers, step_rows, tiles_a_step
 from gluon_kernels.factor.update_tiles import locate_tile, tile_update
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
+from gluon_kernels.sync.ring import (
+    prefetching_loop,
+    stage_of,
+)
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, minus_product, mma_layout, parts_for, split_product
 from gluon_kernels.tile.ragged import size_of
@@ -26,7 +28,7 @@ STAGES = gl.constexpr(3)  # 96 KiB, which every GPU from sm_80 on has
 
 
 @gluon.jit
-def prefetch_step(
+def prefetch_operand(
     buffers: gl.tuple, L21: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, step: gl.tensor,
     PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -36,6 +38,27 @@ def prefetch_step(
     else:
         starts = step_rows(member, n, i, step, PRECISION)
     prefetch_parts(buffers, L21, starts, n - i * TILE)
+
+
+@gluon.jit
+def prefetch_step(
+    step: gl.tensor, ring: gl.shared_memory_descriptor, L21: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor,
+    j: gl.tensor, PARTS: gl.constexpr, PRECISION: gl.constexpr,
+) -> None:  # fmt: skip
+    prefetch_operand(stage_of(ring, step, PARTS)[0], L21, member, n, i, step, PRECISION)
+    prefetch_operand(stage_of(ring, step, PARTS)[1], L21, member, n, j, step, PRECISION)
+
+
+@gluon.jit
+def subtract_step(
+    tile: gl.tensor, carry: gl.tensor, step: gl.tensor, ring: gl.shared_memory_descriptor, PARTS: gl.constexpr
+) -> gl.tuple:
+    """tile - L[i,k] L[j,k]ᵀ. Only float32 at full precision needs the carry."""
+    l_ik, l_jk = stage_of(ring, step, PARTS)
+    if PARTS == 2:
+        return compensated(tile, split_product(l_ik, l_jk, carry))
+    else:
+        return minus_product(tile, l_ik, l_jk), carry
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "n", "start", "first", "last"])
@@ -54,22 +77,13 @@ def split_update(
         tile = gl.zeros([SIZE, SIZE], dtype, MMA)
         if dtype == gl.float32:
             tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
-        ring, carry = new_step_buffers(dtype, 2 * STAGES, SIZE, PRECISION), gl.zeros_like(tile)
+        ring = new_step_buffers(dtype, 2 * STAGES, SIZE, PRECISION)
         begin, end = [2 * k if dtype == gl.float64 else k // tiles_a_step(PRECISION) for k in (start, first)]
-        for step in range(begin - (STAGES - 1), end):
-            async_copy.wait_group(STAGES - 2)
-            barrier()  # this step has arrived for every warp, and no warp still reads the stage that is refilled next
-            ahead = step + STAGES - 1
-            if ahead < end:
-                prefetch_step(stage_of(ring, ahead, PARTS)[0], L21, member, n, i, ahead, PRECISION)
-                prefetch_step(stage_of(ring, ahead, PARTS)[1], L21, member, n, j, ahead, PRECISION)
-            async_copy.commit_group()
-            if step >= begin:
-                l_ik, l_jk = stage_of(ring, step, PARTS)
-                if PARTS == 2:
-                    tile, carry = compensated(tile, split_product(l_ik, l_jk, carry))
-                else:
-                    tile = minus_product(tile, l_ik, l_jk)
+        tile = prefetching_loop(
+            tile, begin, end, STAGES,
+            prefetch_step, (ring, L21, member, n, i, j, PARTS, PRECISION),
+            subtract_step, (ring, PARTS),
+        )  # fmt: skip
         if dtype == gl.float64:  # A comes in last: see `minus_product`
             tile += load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (SIZE, SIZE), MMA)
         store_unscaled(FACTOR, factor, SCALES, member, n, i * TILE, j * TILE, tile)

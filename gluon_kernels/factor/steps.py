@@ -47,18 +47,3 @@ def step_rows(member: gl.tensor, n: gl.tensor, i: gl.tensor, step: gl.tensor, PR
         return packed_rows(member, n, i, step)
     else:
         return (quantized_row(member, n, i, step * tiles_a_step(PRECISION), PRECISION),)
-
-
-@gluon.jit
-def operand_at(ring: gl.shared_memory_descriptor, first: gl.tensor, PARTS: gl.constexpr) -> gl.tuple:
-    if PARTS == 1:
-        return (ring.index(first),)
-    else:
-        return ring.index(first), ring.index(first + 1)
-
-
-@gluon.jit
-def stage_of(ring: gl.shared_memory_descriptor, step: gl.tensor, PARTS: gl.constexpr = 2) -> gl.tuple:
-    """A step's buffers for each of the two operands, in a ring of 2 x PARTS buffers a stage."""
-    first = step % (ring.shape[0] // (2 * PARTS)) * (2 * PARTS)
-    return operand_at(ring, first, PARTS), operand_at(ring, first + PARTS, PARTS)

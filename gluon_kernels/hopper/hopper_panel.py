@@ -24,24 +24,35 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from gluon_kernels.compat import async_load, barrier, tma_load
+from gluon_kernels.compat import async_load, tma_load
 from gluon_kernels.factor.prepare import Scratch
 from gluon_kernels.factor.quantized import quantized_dtype
 from gluon_kernels.factor.scales import load_scales, reciprocal
-from gluon_kernels.factor.steps import ROW_BYTES, new_step_buffers, operand_at, step_rows, tiles_a_step
+from gluon_kernels.factor.steps import ROW_BYTES, new_step_buffers, step_rows, tiles_a_step
 from gluon_kernels.hopper.panel_block import HEIGHT, ROWS, WARPS, finish_block, store_identity
 from gluon_kernels.hopper.warpgroup import (
     SUBTILE,
     block_columns,
     fence_async_global,
-    invalidate,
-    new_barriers,
     tma_descriptor,
     warpgroup_product,
     wgmma_layout,
 )
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
+from gluon_kernels.sync.ring import (
+    Ring,
+    Slot,
+    consumer_release,
+    consumer_wait_for_slot,
+    invalidate,
+    new_barriers,
+    next_slot,
+    operand_at,
+    producer_acquire,
+    producer_expect,
+    wait_for_copies,
+)
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, draw_ticket, publish, tile_at, tiles_in_panel, wait_for
 from gluon_kernels.tile.long_sums import between_runs, end_of_run, new_leading, plan_runs
 from gluon_kernels.tile.products import TILE, parts_for
@@ -77,8 +88,7 @@ def load_subtiles(
     down, across = indices(SUBTILE, HEIGHT, WGMMA)
     row_scales = [load_scales(SCALES, member, n, i * TILE + subtile * SUBTILE + down) for subtile in (0, 1)]
     column_scales = load_scales(SCALES, member, n, j * TILE + across)
-    async_copy.wait_group(0)
-    barrier()  # every lane's share has arrived
+    wait_for_copies(0)
     return [
         staged.slice(subtile * SUBTILE, SUBTILE).load(WGMMA) * row_scales[subtile] * column_scales for subtile in (0, 1)
     ]
@@ -86,13 +96,12 @@ def load_subtiles(
 
 @gluon.jit
 def producer(
-    ring: gl.tuple, task: gl.tuple, DESCRIPTOR: tma.tensor_descriptor, PROGRESS: gl.tensor, PRECISION: gl.constexpr
+    ring: Ring, task: gl.tuple, DESCRIPTOR: tma.tensor_descriptor, PROGRESS: gl.tensor, PRECISION: gl.constexpr
 ) -> None:
-    """`ready` orders a stage's copies before its products, and `empty` its products before the next copies.
+    """Copy L[i,k] and L[j,k] into the ring, step by step, as their owners publish them.
 
     A partial block's copies run on into other tiles of the array. Those rows reach only entries that are never kept.
     """
-    buffers, ready, empty = ring
     member, n, _, i, j, first = task
     TILES: gl.constexpr = tiles_a_step(PRECISION)
     published, begin = first, first // TILES
@@ -102,20 +111,19 @@ def producer(
             published = wait_for(PROGRESS, i, j, k, MAILED=False)
             fence_async_global()
         rows = step_rows(member, n, i, step, PRECISION) + step_rows(member, n, j, step, PRECISION)
-        mbarrier.wait(empty.index(stage), (step - begin) // STAGES % 2 ^ 1)  # passes at once in the first lap
-        mbarrier.expect(ready.index(stage), 2 * HEIGHT * ROW_BYTES)
+        producer_acquire(ring, step - begin)
+        ready = producer_expect(ring, stage, 2 * HEIGHT * ROW_BYTES)
         for part in gl.static_range(len(rows)):
-            tma_load(DESCRIPTOR, [rows[part], 0], ready.index(stage), buffers.index(stage * len(rows) + part))
+            tma_load(DESCRIPTOR, [rows[part], 0], ready, ring.buffers.index(stage * len(rows) + part))
 
 
 @gluon.jit
-def consumer(ring: gl.tuple, task: gl.tuple, subtiles: gl.tuple, PRECISION: gl.constexpr) -> gl.tuple:
-    buffers, ready, empty = ring
+def consumer(ring: Ring, task: gl.tuple, subtiles: gl.tuple, PRECISION: gl.constexpr) -> gl.tuple:
     _, n, size, i, j, first = task
     top, bottom = subtiles
     begin = first // tiles_a_step(PRECISION)
     PARTS: gl.constexpr = parts_for(PRECISION)
-    stage, phase = gl.to_tensor(0), gl.to_tensor(0)  # counted, since the tensor cores would idle during a division
+    slot = Slot(gl.to_tensor(0), gl.to_tensor(0))  # the tensor cores would idle during a division by STAGES
     if PRECISION == "full":  # see `long_sums`. The runs end before the last block column, which the pivots wait for
         leading = new_leading(subtiles, gl.float8e4nv)
         runs, due = plan_runs(n, first, j, WARPS)
@@ -123,15 +131,15 @@ def consumer(ring: gl.tuple, task: gl.tuple, subtiles: gl.tuple, PRECISION: gl.c
         if PRECISION == "full" and step == due:
             top, bottom = between_runs(top, leading[0], runs, step), between_runs(bottom, leading[1], runs, step)
             due = end_of_run(runs, step)
-        mbarrier.wait(ready.index(stage), phase)
-        l_ik, l_jk = [operand_at(buffers, (2 * stage + operand) * PARTS, PARTS) for operand in (0, 1)]
+        consumer_wait_for_slot(ring, slot)
+        l_ik, l_jk = [operand_at(ring.buffers, (2 * slot.stage + operand) * PARTS, PARTS) for operand in (0, 1)]
         # A branch for each subtile: in straight code both products would be in registers at once, and spill.
         if i * TILE < n:  # always
             top -= warpgroup_product(l_ik, l_jk, 0)
         if i * TILE + SUBTILE < size:
             bottom -= warpgroup_product(l_ik, l_jk, 1)
-        mbarrier.arrive(empty.index(stage))  # one lane, after a barrier that the compiler adds
-        phase, stage = phase ^ (stage == STAGES - 1).to(gl.int32), gl.where(stage == STAGES - 1, 0, stage + 1)
+        consumer_release(ring, slot.stage)
+        slot = next_slot(ring, slot)
     return top, bottom
 
 
@@ -186,7 +194,7 @@ def hopper_panel(
     unscale = reciprocal(load_scales(SCALES, member, n, i * TILE + gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))))
     subtiles = load_subtiles(SOURCE, source, SCALES, task, wgmma_layout(quantized_dtype(PRECISION)))
 
-    ring = (new_step_buffers(gl.float32, 2 * STAGES, HEIGHT, PRECISION), ready, empty)
+    ring = Ring(new_step_buffers(gl.float32, 2 * STAGES, HEIGHT, PRECISION), ready, empty)
     fence_async_shared()  # orders the barriers' first state, and the ring's earlier use, before the first copy
     subtiles = gl.warp_specialize(
         [(consumer, (ring, task, subtiles, PRECISION)), (producer, (ring, task, DESCRIPTOR, PROGRESS, PRECISION))],

@@ -11,14 +11,20 @@ Each producer has a stage of its own. The ring takes 128 KiB, so a CTA has its S
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from gluon_kernels.compat import barrier
-from gluon_kernels.factor.steps import stage_of
-from gluon_kernels.hopper.warpgroup import SUBTILE, new_barriers, warpgroup_product, wgmma_layout
+from gluon_kernels.hopper.warpgroup import SUBTILE, warpgroup_product, wgmma_layout
 from gluon_kernels.launch import Launch
 from gluon_kernels.solve.tile_product import SIZE, UNSPECIALISED, Product, find_task, store_part
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
+from gluon_kernels.sync.ring import (
+    Ring,
+    consumer_release,
+    consumer_wait,
+    new_barriers,
+    producer_acquire,
+    producer_commit,
+    stage_of,
+)
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, split_tf32
 from gluon_kernels.tile.strided import Strides, indices, offsets, whole_vectors
@@ -53,37 +59,33 @@ def fetch(
 
 @gluon.jit
 def producer(
-    ring: gl.tuple, task: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides, FIRST: gl.constexpr
+    ring: Ring, task: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides, FIRST: gl.constexpr
 ) -> None:
-    buffers, ready, empty = ring
     member, top, left, height, width, begin, end = task
     for step in range(FIRST, gl.cdiv(end - begin, TILE), 2):
         k = begin + step * TILE
         tiles = (fetch(A, a, member, top, k, height, end), fetch(B, b, member, left, k, width, end))
-        mbarrier.wait(empty.index(step % STAGES), step // STAGES % 2 ^ 1)  # passes at once in the first lap
+        stage = producer_acquire(ring, step)
         for operand in gl.static_range(2):
             high, low = split_tf32(tiles[operand])
-            stage_of(buffers, step)[operand][0].store(high)
-            stage_of(buffers, step)[operand][1].store(low)
-        fence_async_shared()  # orders this lane's stores before the tensor cores' reads
-        barrier()  # and every lane's before the one lane's arrival
-        mbarrier.arrive(ready.index(step % STAGES))
+            stage_of(ring.buffers, step)[operand][0].store(high)
+            stage_of(ring.buffers, step)[operand][1].store(low)
+        producer_commit(ring, stage)
 
 
 @gluon.jit
 def consumer(
-    ring: gl.tuple, task: gl.tuple, SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple,
+    ring: Ring, task: gl.tuple, SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple,
     subtile: gl.constexpr, SCALE: gl.constexpr, PART: gl.constexpr,
 ) -> None:  # fmt: skip
-    buffers, ready, empty = ring
     _, _, _, _, _, begin, end = task
     total = gl.zeros([SUBTILE, SIZE], gl.float32, wgmma_layout(gl.float32))
     carry = gl.zeros_like(total)
     for step in range(gl.cdiv(end - begin, TILE)):
-        mbarrier.wait(ready.index(step % STAGES), step // STAGES % 2)
-        a_ik, b_jk = stage_of(buffers, step)
+        stage = consumer_wait(ring, step)
+        a_ik, b_jk = stage_of(ring.buffers, step)
         product = warpgroup_product(a_ik, b_jk, subtile, carry)
-        mbarrier.arrive(empty.index(step % STAGES))
+        consumer_release(ring, stage)
         total, carry = compensated(total, product)  # which subtracts, so `total` is minus the product
     store_part(SOURCE, source, C, c, task, subtile * SUBTILE, total * -SCALE, PART)
 
@@ -98,7 +100,7 @@ def hopper_product(
     _, top, left, _, _, _, _ = task
     if PART == "whole" or left <= top:
         buffers = gl.allocate_shared_memory(gl.float32, [4 * STAGES, SIZE, TILE], gl.NVMMASharedLayout(128, 32))
-        ring = (buffers, new_barriers(STAGES, 1), new_barriers(STAGES, 2))
+        ring = Ring(buffers, ready=new_barriers(STAGES, 1), empty=new_barriers(STAGES, 2))
         gl.warp_specialize(
             [
                 (consumer, (ring, task, SOURCE, source, C, c, 0, SCALE, PART)),

@@ -14,7 +14,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -23,20 +22,28 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from gluon_kernels.compat import tma_load
 from gluon_kernels.factor.prepare import Scratch
 from gluon_kernels.factor.scales import load_scaled, store_unscaled
-from gluon_kernels.factor.steps import ROW_BYTES, new_step_buffers, operand_at, step_rows, tiles_a_step
+from gluon_kernels.factor.steps import ROW_BYTES, new_step_buffers, step_rows, tiles_a_step
 from gluon_kernels.factor.update_tiles import locate_tile, tile_update
 from gluon_kernels.hopper.warpgroup import (
     SUBTILE,
     WIDTH,
     block_columns,
     fence_async_global,
-    new_barriers,
     tma_descriptor,
     warpgroup_product,
     wgmma_layout,
 )
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
+from gluon_kernels.sync.ring import (
+    Ring,
+    consumer_release,
+    consumer_wait,
+    new_barriers,
+    operand_at,
+    producer_acquire,
+    producer_expect,
+)
 from gluon_kernels.tile.long_sums import between_runs, end_of_run, new_leading, plan_runs
 from gluon_kernels.tile.products import TILE, parts_for
 from gluon_kernels.tile.ragged import size_of
@@ -47,24 +54,21 @@ PRODUCER_REGISTERS, CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
 
 
 @gluon.jit
-def producer(ring: gl.tuple, task: gl.tuple, L21: tma.tensor_descriptor, PRECISION: gl.constexpr) -> None:
+def producer(ring: Ring, task: gl.tuple, L21: tma.tensor_descriptor, PRECISION: gl.constexpr) -> None:
     """A stage is a row of buffers: an operand for the tile's columns, then for each 128 of its rows."""
-    buffers, ready, empty = ring
     member, n, i, j, begin, steps = task
-    STAGES: gl.constexpr = ready.shape[0]
     PARTS: gl.constexpr = parts_for(PRECISION)
-    OPERANDS: gl.constexpr = buffers.shape[0] // STAGES // PARTS
+    OPERANDS: gl.constexpr = ring.buffers.shape[0] // ring.ready.shape[0] // PARTS
     fence_async_global()  # the previous launch wrote the operands with ordinary stores
     for step in range(steps):
-        stage = step % STAGES
-        mbarrier.wait(empty.index(stage), step // STAGES % 2 ^ 1)  # passes at once in the first lap
-        mbarrier.expect(ready.index(stage), OPERANDS * WIDTH * ROW_BYTES)
+        stage = producer_acquire(ring, step)
+        ready = producer_expect(ring, stage, OPERANDS * WIDTH * ROW_BYTES)
         for operand in gl.static_range(OPERANDS):
             tile_row = j if operand == 0 else i + (operand - 1) * (WIDTH // TILE)
             rows = step_rows(member, n, tile_row, begin + step, PRECISION)
             for part in gl.static_range(PARTS):
-                buffer = buffers.index((stage * OPERANDS + operand) * PARTS + part)
-                tma_load(L21, [rows[part], 0], ready.index(stage), buffer)
+                buffer = ring.buffers.index((stage * OPERANDS + operand) * PARTS + part)
+                tma_load(L21, [rows[part], 0], ready, buffer)
 
 
 @gluon.jit
@@ -111,13 +115,12 @@ def store_subtile(
 
 @gluon.jit
 def consumer(
-    ring: gl.tuple, task: gl.tuple, SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides,
+    ring: Ring, task: gl.tuple, SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides,
     SCALES: gl.tensor, FIRST_SUBTILE: gl.constexpr, SUBTILES: gl.constexpr, PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
-    buffers, ready, empty = ring
     member, n, i, j, begin, steps = task
-    STAGES: gl.constexpr = ready.shape[0]
-    WGMMA: gl.constexpr = wgmma_layout(buffers.dtype)
+    BUFFERS: gl.constexpr = ring.buffers.shape[0] // ring.ready.shape[0]  # of a stage
+    WGMMA: gl.constexpr = wgmma_layout(ring.buffers.dtype)
     FROM_ZERO: gl.constexpr = PRECISION == "fast"
     top = i * TILE + FIRST_SUBTILE * SUBTILE
     totals: gl.tuple = ()
@@ -138,14 +141,13 @@ def consumer(
             for subtile in gl.static_range(SUBTILES):
                 totals = replaced(totals, subtile, between_runs(totals[subtile], leading[subtile], runs, due))
             due = end_of_run(runs, due)
-        stage = step % STAGES
-        mbarrier.wait(ready.index(stage), step // STAGES % 2)
+        stage = consumer_wait(ring, step)
         updated: gl.tuple = ()
         for subtile in gl.static_range(SUBTILES):
-            first = stage * (buffers.shape[0] // STAGES)
-            updated += (with_step(totals[subtile], buffers, first, FIRST_SUBTILE + subtile, PRECISION),)
+            first = stage * BUFFERS
+            updated += (with_step(totals[subtile], ring.buffers, first, FIRST_SUBTILE + subtile, PRECISION),)
         totals = updated
-        mbarrier.arrive(empty.index(stage))
+        consumer_release(ring, stage)
 
     for subtile in gl.static_range(SUBTILES):
         store_subtile(
@@ -167,9 +169,9 @@ def hopper_update(
     member, i, j = locate_tile(n, first, last, HEIGHT, WIDTH)
     if (j * TILE < i * TILE + HEIGHT) & (i * TILE < size_of(SIZES, member, n)):
         buffers = new_step_buffers(gl.float32, STAGES * (1 + HEIGHT // WIDTH), WIDTH, PRECISION)
-        ready, empty = new_barriers(STAGES, 1), new_barriers(STAGES, 2)
-        fence_async_shared()  # orders the barriers' first state before the copy engine's first arrival
-        ring, task = (buffers, ready, empty), (member, n, i, j, start // TILES, (first - start) // TILES)
+        ring = Ring(buffers, ready=new_barriers(STAGES, 1), empty=new_barriers(STAGES, 2))
+        fence_async_shared()  # orders the barriers' first state before TMA's first arrival
+        task = (member, n, i, j, start // TILES, (first - start) // TILES)
         gl.warp_specialize(
             [
                 (consumer, (ring, task, SOURCE, source, FACTOR, factor, SCALES, 0, SUBTILES, PRECISION)),

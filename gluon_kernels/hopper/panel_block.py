@@ -21,7 +21,8 @@ from gluon_kernels.compat import async_load, barrier, reinterpret
 from gluon_kernels.factor.packed import packed_rows, part_pointers
 from gluon_kernels.factor.quantized import store_quantized, with_diagonal_shift
 from gluon_kernels.factor.scales import load_scales
-from gluon_kernels.sync.mailbox import mailbox
+from gluon_kernels.sync.mailbox import tile_mailbox
+from gluon_kernels.sync.ring import wait_for_copies
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, report
 from gluon_kernels.tile.cta_pivots import factor_tall, store_roots
 from gluon_kernels.tile.pivots import failing_minor, for_solving, solve_rows
@@ -83,7 +84,9 @@ def factor_diagonal(
         pivots = gl.where(own // TILE == c, tile_pivots, pivots)
         if followed:
             words = for_solving(finished, tile_pivots).to(gl.uint32, bitcast=True)
-            gl.store(mailbox(MAIL, member, n, j + c, j + c) + columns * TILE + rows % TILE, words, rows // TILE == c)
+            gl.store(
+                tile_mailbox(MAIL, member, n, j + c, j + c) + columns * TILE + rows % TILE, words, rows // TILE == c
+            )
         if c + 1 < count:
             split_into(parts, finished)
             if followed:
@@ -118,20 +121,18 @@ def solve_below(
         # The acquire orders the diagonal block's stores of column c before these copies of them.
         while published <= k:  # one lane polls, and the compiler broadcasts its value across a barrier
             published = gl.atomic_add(PROGRESS + j * COUNTER_STRIDE, 0, sem="acquire")
-        async_load(l_kk, mailbox(MAIL, member, n, k, k) + lines * TILE + along, None, cache_modifier=".cg")
+        async_load(l_kk, tile_mailbox(MAIL, member, n, k, k) + lines * TILE + along, None, cache_modifier=".cg")
         async_copy.commit_group()
         rows, pointers = part_pointers(PACKED, packed_rows(member, n, j, k), l_jk)
         for part in gl.static_range(PARTS):
             async_load(l_jk[part], pointers[part], rows >= (c + 1) * TILE, cache_modifier=".cg")
         async_copy.commit_group()
         unsolved = block.index(c).load(ROWS)
-        async_copy.wait_group(1)
-        barrier()  # every lane's share of l_kk has arrived
+        wait_for_copies(1)  # l_kk
         transposed = reinterpret(l_kk, gl.float32, [TILE, TILE], UNSWIZZLED)
         solved = solve_rows(unsolved, transposed, gl.float8e4nv if PRECISION == "coarse" else None)
         split_into(l_ik, solved)
-        async_copy.wait_group(0)
-        barrier()  # and of l_jk
+        wait_for_copies(0)  # l_jk
         if QUANTIZED is None:
             store_parts(l_ik, PACKED, member, n, i, k)
         else:

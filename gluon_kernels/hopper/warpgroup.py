@@ -1,8 +1,8 @@
-"""What the Hopper kernels share: `split_product` on `warpgroup_mma`, and mbarriers."""
+"""What the Hopper kernels share: `split_product` on `warpgroup_mma`, and what TMA needs."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from gluon_kernels.factor.prepare import Scratch
@@ -53,19 +53,3 @@ def block_columns(wide: gl.tensor) -> gl.tuple:
     halves = gl.split(gl.permute(gl.reshape(wide, [wide.shape[0], 2, 2, TILE]), [0, 3, 1, 2]))
     even, odd = [gl.split(pair) for pair in halves]
     return even[0], odd[0], even[1], odd[1]
-
-
-@gluon.jit
-def new_barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(count):
-        mbarrier.init(barriers.index(index), arrivals)
-    return barriers
-
-
-@gluon.jit
-def invalidate(barriers: gl.shared_memory_descriptor) -> None:
-    """The compiler reuses shared memory after its last mention, and a live mbarrier would spoil the data put there."""
-    count: gl.constexpr = barriers.shape[0]
-    for index in gl.static_range(count):
-        mbarrier.invalidate(barriers.index(index))

@@ -11,12 +11,13 @@ import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from gluon_kernels.compat import barrier
 from gluon_kernels.factor.update_tiles import in_bands
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
+from gluon_kernels.sync.ring import (
+    prefetching_loop,
+)
 from gluon_kernels.tile.fetch import prefetch_tile
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, mma_layout, operand_layout, unscaled_product
@@ -83,6 +84,31 @@ def store_part(
         gl.store(entries(C, c, member, columns, rows), tile if PART == "mirrored" else 0.0, inside & (columns < rows))
 
 
+@gluon.jit
+def prefetch_step(
+    step: gl.tensor, a_ring: gl.shared_memory_descriptor, b_ring: gl.shared_memory_descriptor, A: gl.tensor, a: Strides,
+    B: gl.tensor, b: Strides, task: gl.tuple, steps: gl.tensor, PART: gl.constexpr,
+) -> None:  # fmt: skip
+    member, top, left, height, width, begin, end = task
+    # An inverse's largest terms have the lowest k. Adding them last keeps the others from being lost.
+    k = begin + (steps - 1 - step if PART == "mirrored" else step) * a_ring.shape[2]
+    prefetch_tile(a_ring.index(step % STAGES), A, a, member, top, k, height, end)
+    prefetch_tile(b_ring.index(step % STAGES), B, b, member, left, k, width, end)
+
+
+@gluon.jit
+def multiply_step(
+    total: gl.tensor, carry: gl.tensor, step: gl.tensor, a_ring: gl.shared_memory_descriptor,
+    b_ring: gl.shared_memory_descriptor,
+) -> gl.tuple:  # fmt: skip
+    """In float64 the total is the product so far. In float32 it is minus that, because `compensated` subtracts."""
+    a_ik, b_jk = a_ring.index(step % STAGES), b_ring.index(step % STAGES)
+    if total.dtype == gl.float64:  # there are no registers for a second tile, so the tensor cores keep the sum
+        return unscaled_product(a_ik, b_jk, total), carry
+    else:
+        return compensated(total, unscaled_product(a_ik, b_jk, carry))
+
+
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def tile_product(
     SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides,
@@ -97,24 +123,12 @@ def tile_product(
         a_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, a.lines_are_columns))
         b_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, b.lines_are_columns))
         total = gl.zeros([SIZE, SIZE], dtype, mma_layout(dtype, 2, 4))
-        carry, steps = gl.zeros_like(total), gl.cdiv(end - begin, DEPTH)
-        for step in range(1 - STAGES, steps):
-            async_copy.wait_group(STAGES - 2)
-            barrier()  # this step has arrived for every warp, and no warp still reads the stage that is refilled next
-            ahead = step + STAGES - 1
-            if ahead < steps:
-                # An inverse's largest terms have the lowest k. Adding them last keeps the others from being lost.
-                k = begin + (steps - 1 - ahead if PART == "mirrored" else ahead) * DEPTH
-                prefetch_tile(a_ring.index(ahead % STAGES), A, a, member, top, k, height, end)
-                prefetch_tile(b_ring.index(ahead % STAGES), B, b, member, left, k, width, end)
-            async_copy.commit_group()
-            if step >= 0:
-                a_ik, b_jk = a_ring.index(step % STAGES), b_ring.index(step % STAGES)
-                if dtype == gl.float64:  # no room for a second tile, so the tensor cores keep the sum
-                    total = unscaled_product(a_ik, b_jk, total)
-                else:
-                    # This subtracts, so `total` is minus the product.
-                    total, carry = compensated(total, unscaled_product(a_ik, b_jk, carry))
+        steps = gl.cdiv(end - begin, DEPTH)
+        total = prefetching_loop(
+            total, 0, steps, STAGES,
+            prefetch_step, (a_ring, b_ring, A, a, B, b, task, steps, PART),
+            multiply_step, (a_ring, b_ring),
+        )  # fmt: skip
         store_part(SOURCE, source, C, c, task, 0, total * (SCALE if dtype == gl.float64 else -SCALE), PART)
 
 

@@ -19,6 +19,7 @@ from gluon_kernels.compat import barrier
 from gluon_kernels.launch import Launch
 from gluon_kernels.solve.chains import HEADER, Flags, draw_link, top_of
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
+from gluon_kernels.sync.ring import wait_for_copies
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, publish, wait_for
 from gluon_kernels.tile.fetch import locate, prefetch_tile
 from gluon_kernels.tile.long_sums import compensated
@@ -87,8 +88,7 @@ def minus_earlier_links(
                 prefetch_tile(x_ring.index((step + 1) % 2), X, x, member, left, ahead, columns, n)
         async_copy.commit_group()
         if step >= begin:
-            async_copy.wait_group(1)
-            barrier()  # every lane's share of this step has arrived
+            wait_for_copies(1)
             tile, carry = compensated(tile, unscaled_product(x_ring.index(step % 2), t_ring.index(step % 2), carry))
             barrier()  # no lane still reads the stage that is refilled next
     return tile

@@ -5,7 +5,7 @@ One warp owns 32 entries of x, one a lane:
     x[i] := T[i,i]⁻¹ (b[i] - Σ T[i,k] x[k])
 
 The tiles of T do not depend on anything, so they stream through a ring in shared memory well ahead of their use.
-Each x[k] comes by `vector_mail`. A warp reads just the part of B that it will overwrite, so X may be B.
+Each x[k] comes through a `mailbox`. A warp reads just the part of B that it will overwrite, so X may be B.
 """
 
 import torch
@@ -16,9 +16,10 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from gluon_kernels.compat import barrier
 from gluon_kernels.launch import Launch
-from gluon_kernels.solve.chains import Flags, draw_link, top_of
+from gluon_kernels.solve.chains import HEADER, Flags, draw_link, top_of
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
-from gluon_kernels.sync.vector_mail import flags_for, mailbox, post, receive
+from gluon_kernels.sync.mailbox import VECTOR, post, receive
+from gluon_kernels.sync.ring import wait_for_copies
 from gluon_kernels.tile.fetch import locate, prefetch_tile
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE
@@ -30,9 +31,20 @@ STAGES = gl.constexpr(3)
 IN_EVERY_LANE = gl.constexpr(gl.SliceLayout(0, BY_ROW.value))
 
 
+def flags_for(chains: int, links: int, element_size: int) -> int:
+    """A chain has a mailbox for each link but its last, which has no reader."""
+    return chains * (links - 1) * TILE.value * element_size // 4
+
+
+@gluon.jit
+def link_mailbox(FLAGS: gl.tensor, chain: gl.tensor, link: gl.tensor, n: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    words = (FLAGS + HEADER).to(gl.pointer_type(gl.uint64 if dtype == gl.float64 else gl.uint32), bitcast=True)
+    return words + (chain.to(gl.int64) * (gl.cdiv(n, TILE) - 1) + link) * TILE
+
+
 @gluon.jit
 def row_sums(products: gl.tensor) -> gl.tensor:
-    """In four independent parts, since the next link waits for this."""
+    """In four independent sums, to shorten the critical path: the next link waits for this."""
     parts = gl.sum(gl.reshape(products, [TILE, TILE // 4, 4]), 1)
     return gl.convert_layout(gl.sum(parts, 1), BY_LANE, assert_trivial=True)
 
@@ -54,11 +66,10 @@ def minus_earlier_links(
             )
         async_copy.commit_group()
         if k >= 0:
-            async_copy.wait_group(STAGES - 1)
-            barrier()  # every lane's share of step k has arrived
+            wait_for_copies(STAGES - 1)
             t_ik = ring.index(k % STAGES).load(BY_ROW)
             barrier()  # no lane still reads the stage that is refilled next
-            x_k = receive(mailbox(FLAGS, chain, k, n, dtype), dtype)
+            x_k = receive(link_mailbox(FLAGS, chain, k, n, dtype), dtype, VECTOR)
             total, carry = compensated(total, carry + row_sums(t_ik * gl.convert_layout(x_k, IN_EVERY_LANE)[None, :]))
     return total
 
@@ -83,7 +94,7 @@ def vector_solve(
     (solved,) = substitute(((t_ii,),), (reciprocals,), (values[:, None],), UPPER)
     solved = gl.convert_layout(gl.reshape(solved, [TILE]), BY_LANE, assert_trivial=True)
     if FLAGS is not None and (link + 1) * TILE < n:
-        post(mailbox(FLAGS, chain, link, n, dtype), solved)
+        post(link_mailbox(FLAGS, chain, link, n, dtype), solved)
     gl.store(entries(X, x, member, rows, column), solved, rows < n)
 
 

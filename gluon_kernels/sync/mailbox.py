@@ -1,51 +1,59 @@
-"""Hand a tile to other warps in one trip through L2, with no fence and no flag.
+"""Hand values to other warps in one trip through L2, with no fence and no separate flag.
 
-Announcing a tile with a counter takes three trips: the writer's fence, the reader's poll, and the reader's load.
-The two tiles of each column that lie on the critical path travel by mail instead. A mailbox starts EMPTY in every
-word and is written once. A reader loads all of it until no word is EMPTY. Each word is thus its own flag, so the
-words may arrive in any order, and nothing else is promised to be visible.
+Most tiles are announced by a counter (see `schedule`), which takes three trips: the writer's fence, the reader's poll
+and the reader's load. Values on the critical path go through a mailbox instead. That is a buffer which starts with a
+reserved value in every word and is written once, and which a reader reloads until no word has that value. Each word
+is thus its own flag, so the words may arrive in any order. No other store is promised to be visible.
 
-A matrix has the mailboxes  (0,0) (1,0) (1,1) (2,1) (2,2) ...  and none for its last tile row, which has no reader.
+                holds                           an empty word is                    a value is sent as
+    tile        32 x 32 of L, one row a lane    a NaN with its upper 32 bits set    itself, but that NaN as another NaN
+    vector      32 of a solution, one a lane    0, like all of a solve's `Flags`    its bits plus one
+
+A failed matrix posts too. Its NaNs must not look empty, or their readers would wait for ever.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.tile.products import TILE
-from gluon_kernels.tile.registers import BY_ROW
+from gluon_kernels.tile.registers import BY_LANE, BY_ROW
 from gluon_kernels.tile.strided import indices
 
-EMPTY = gl.constexpr(0xFFFFFFFF)  # as the upper 32 bits of a word, a NaN in either dtype
-WORDS = gl.constexpr(TILE.value * TILE.value)
+VECTOR, WHOLE_TILE = gl.constexpr(1), gl.constexpr(2)  # the kinds of mailbox, numbered by their dimensions
+EMPTY = gl.constexpr(0xFFFFFFFF)  # the upper 32 bits of a tile's empty word
+WORDS = gl.constexpr(TILE.value * TILE.value)  # of a tile
 URGENT = gl.constexpr(2)  # tiles this near the diagonal hold up the next pivots
 
 
 def mailboxes_for(tiles: int) -> int:
+    """For a matrix of this many tile rows."""
     return 2 * tiles - 3
 
 
 @gluon.jit
-def mailbox(MAIL: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor) -> gl.tensor:
+def tile_mailbox(MAIL: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor) -> gl.tensor:
+    """Only the diagonal tile and the one below it hold up the next pivot, so only they have mailboxes.
+
+    Their order is  (0,0) (1,0) (1,1) (2,1) (2,2) ...  The last tile row has no reader, and so no mailbox.
+    """
     return MAIL + (member.to(gl.int64) * (2 * gl.cdiv(n, TILE) - 3) + i + j) * WORDS
 
 
 @gluon.constexpr_function
-def in_vectors(word: gl.dtype) -> gl.BlockedLayout:
+def in_16_bytes(word: gl.dtype) -> gl.BlockedLayout:
     """One row a lane, 16 bytes at a time."""
     return gl.BlockedLayout([1, 128 // word.primitive_bitwidth], [32, 1], [1, 1], [1, 0])
 
 
 @gluon.jit
-def words_of(BOX: gl.tensor) -> gl.tensor:
-    """A few columns at a time, so that a tile with one row a lane moves in coalesced 16-byte accesses."""
-    vector: gl.constexpr = 128 // BOX.dtype.element_ty.primitive_bitwidth
-    rows, columns = indices(TILE, TILE, in_vectors(BOX.dtype.element_ty))
-    return BOX + (columns // vector * TILE * vector + rows * vector + columns % vector)
-
-
-@gluon.constexpr_function
-def empty(word: gl.dtype) -> int:
-    return EMPTY.value << (word.primitive_bitwidth - 32)
+def words_of(BOX: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
+    """Pointers to every word. A tile is stored 16 bytes of each row at a time, so that its accesses are coalesced."""
+    if KIND == WHOLE_TILE:
+        WIDTH: gl.constexpr = 128 // BOX.dtype.element_ty.primitive_bitwidth
+        rows, columns = indices(TILE, TILE, in_16_bytes(BOX.dtype.element_ty))
+        return BOX + (columns // WIDTH * TILE * WIDTH + rows * WIDTH + columns % WIDTH)
+    else:
+        return BOX + gl.arange(0, TILE, BY_LANE)
 
 
 @gluon.jit
@@ -54,43 +62,70 @@ def upper_bits(words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def clear(BOX: gl.tensor) -> None:
-    gl.store(words_of(BOX), empty(BOX.dtype.element_ty))
+def any_empty(words: gl.tensor) -> gl.tensor:
+    if len(words.shape) == VECTOR:
+        return gl.max((words == 0).to(gl.int32), 0) != 0
+    else:
+        return gl.max(gl.max(upper_bits(words), 1), 0) == EMPTY
 
 
 @gluon.jit
 def store_relaxed(pointers: gl.tensor, words: gl.tensor) -> None:
     """An ordinary store may not race with a load. This one may: the load sees each word as it was or as it is."""
-    if words.dtype == gl.uint64:
+    STORE: gl.constexpr = "st.relaxed.gpu.global."
+    operands = (pointers, words)
+    if len(words.shape) == VECTOR and words.dtype == gl.uint32:
+        gl.inline_asm_elementwise(STORE + "b32 [$1], $2;", "=r,l,r", operands, gl.int32, False, 1)
+    elif len(words.shape) == VECTOR:
+        gl.inline_asm_elementwise(STORE + "b64 [$1], $2;", "=r,l,l", operands, gl.int32, False, 1)
+    elif words.dtype == gl.uint32:
         gl.inline_asm_elementwise(
-            "st.relaxed.gpu.global.v2.b64 [$2], {$4, $5};", "=r,=r,l,l,l,l", [pointers, words], gl.int32, False, 2
+            STORE + "v4.b32 [$4], {$8, $9, $10, $11};", "=r,=r,=r,=r,l,l,l,l,r,r,r,r", operands, gl.int32, False, 4
         )
     else:
-        gl.inline_asm_elementwise(
-            "st.relaxed.gpu.global.v4.b32 [$4], {$8, $9, $10, $11};",
-            "=r,=r,=r,=r,l,l,l,l,r,r,r,r", [pointers, words], gl.int32, False, 4,
-        )  # fmt: skip
+        gl.inline_asm_elementwise(STORE + "v2.b64 [$2], {$4, $5};", "=r,=r,l,l,l,l", operands, gl.int32, False, 2)
+
+
+@gluon.constexpr_function
+def empty_word(word: gl.dtype) -> int:
+    return EMPTY.value << (word.primitive_bitwidth - 32)
 
 
 @gluon.jit
-def post(BOX: gl.tensor, tile: gl.tensor) -> None:
-    """A failed matrix posts too, and its NaNs must not look EMPTY, or their readers would wait for ever."""
+def clear_tile(BOX: gl.tensor) -> None:
+    gl.store(words_of(BOX, WHOLE_TILE), empty_word(BOX.dtype.element_ty))
+
+
+@gluon.jit
+def post(BOX: gl.tensor, values: gl.tensor) -> None:
+    """Send a vector or a tile, as words none of which is empty."""
     word: gl.constexpr = BOX.dtype.element_ty
-    words = gl.convert_layout(tile, in_vectors(word), assert_trivial=True).to(word, bitcast=True)
-    upper = gl.minimum(upper_bits(words), EMPTY - 1)
-    if word == gl.uint64:  # a minimum of 64 bits would take four instructions
-        store_relaxed(words_of(BOX), upper.to(word) << 32 | words.to(gl.uint32).to(word))
+    if len(values.shape) == VECTOR:
+        pointers, words = words_of(BOX, VECTOR), values.to(word, bitcast=True)
+        store_relaxed(pointers, gl.maximum(words + 1, words))  # only a NaN would wrap to 0, and it stays a NaN
     else:
-        store_relaxed(words_of(BOX), upper)
+        words = gl.convert_layout(values, in_16_bytes(word), assert_trivial=True).to(word, bitcast=True)
+        upper = gl.minimum(upper_bits(words), EMPTY - 1)  # a minimum of all 64 bits would take four instructions
+        if word == gl.uint64:
+            store_relaxed(words_of(BOX, WHOLE_TILE), upper.to(word) << 32 | words.to(gl.uint32).to(word))
+        else:
+            store_relaxed(words_of(BOX, WHOLE_TILE), upper)
 
 
 @gluon.jit
-def receive(BOX: gl.tensor, distance: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """A whole column of warps waits for one mailbox. Those far from the diagonal watch one word, to spare L2."""
-    words = gl.load(words_of(BOX), volatile=True)
-    while gl.max(gl.max(upper_bits(words), 1), 0) == EMPTY:
-        if distance > URGENT:
+def receive(BOX: gl.tensor, dtype: gl.constexpr, KIND: gl.constexpr, distance: gl.tensor = None) -> gl.tensor:
+    """Wait for a vector or a tile, and return it.
+
+    A whole column of warps waits for the same tile. Those at a greater `distance` than URGENT from the diagonal poll
+    just its last word, to spare L2.
+    """
+    words = gl.load(words_of(BOX, KIND), volatile=True)
+    while any_empty(words):
+        if distance is not None and distance > URGENT:
             while upper_bits(gl.load(BOX + (WORDS - 1), volatile=True)) == EMPTY:
                 pass
-        words = gl.load(words_of(BOX), volatile=True)
-    return gl.convert_layout(words.to(dtype, bitcast=True), BY_ROW, assert_trivial=True)
+        words = gl.load(words_of(BOX, KIND), volatile=True)
+    if KIND == VECTOR:
+        return (words - 1).to(dtype, bitcast=True)
+    else:
+        return gl.convert_layout(words.to(dtype, bitcast=True), BY_ROW, assert_trivial=True)
