@@ -27,19 +27,30 @@ from gluon_kernels.tile.strided import Operands
 class Scratch(NamedTuple):
     """What the launches of one factorization share."""
 
-    PACKED: torch.Tensor
-    QUANTIZED: torch.Tensor | None
+    PACKED: torch.Tensor  # see `packed`
+    QUANTIZED: torch.Tensor | None  # see `quantized`; None at full precision
     DIAGONAL: torch.Tensor | None  # of S A S, for the diagonal shift at "coarse"
-    MAIL: torch.Tensor
-    SCALES: torch.Tensor | None
-    PROGRESS: torch.Tensor
-    TICKETS: torch.Tensor
+    MAIL: torch.Tensor  # see `mailbox`
+    SCALES: torch.Tensor | None  # see `scales`; None in float64
+    PROGRESS: torch.Tensor  # a counter for each tile row: see `schedule`
+    TICKETS: torch.Tensor  # a ticket counter for each tile column at which a panel may start
     PRECISION: str
 
     @property
     def update_operand(self) -> torch.Tensor:
         """The copy of L that the updates multiply: see `steps`."""
         return self.PACKED if self.QUANTIZED is None else self.QUANTIZED
+
+
+class PanelScratch(NamedTuple):
+    """The pointers into `Scratch` that a panel's device functions pass on. PROGRESS points at one matrix's counters."""
+
+    PACKED: gl.tensor
+    QUANTIZED: gl.tensor
+    DIAGONAL: gl.tensor
+    MAIL: gl.tensor
+    SCALES: gl.tensor
+    PROGRESS: gl.tensor
 
 
 def scratch_for(source: torch.Tensor, precision: str) -> Scratch:

@@ -2,16 +2,23 @@
 
 The owner of tile (i, j) computes, with k running over the panel's columns to the left of j,
 
-    A[i,j] := A[i,j] - Σ L[i,k] L[j,k]ᵀ        on tensor cores, with `mma_v2`
-    L[i,j] := A[i,j] L[j,j]⁻ᵀ                  by substitution, one row a lane
+    update      A[i,j] := A[i,j] - Σ L[i,k] L[j,k]ᵀ                 on tensor cores, with `mma_v2`
+    solve       L[i,j] := A[i,j] L[j,j]⁻ᵀ                           by substitution, one row a lane
 
 If i = j + 1 it also owns the diagonal tile to its right, whose update reuses the same operands:
 
-    L[i,i] := chol(A[i,i] - Σ L[i,k] L[i,k]ᵀ)
+    update      A[i,i] := A[i,i] - Σ L[i,k] L[i,k]ᵀ - L[i,j] L[i,j]ᵀ
+    factor      L[i,i] := chol(A[i,i])                              by the pivot loop
 
-It waits for tiles (i, k), (j, k) and (j, j), which hold earlier tickets (see `schedule`). Warps exchange tiles only
-through scratch, and each reads just the part of A that it will overwrite, so the factor may replace the source.
+It waits for tiles (i, k), (j, k) and (j, j), which hold earlier tickets (see `schedule`). Tiles (j, j - 1) and (j, j)
+come through a `mailbox`, and the others from the `packed` copy. Warps exchange tiles only through that scratch, and
+each reads just the part of A that it will overwrite, so the factor may replace the source.
+
+In float32 the tiles are those of S A S (see `scales`) until they are stored. In float64 each sum starts from zero and
+A is added last (see `minus_product`), and A[i,i] is kept in shared memory.
 """
+
+from typing import NamedTuple
 
 import triton
 from triton.experimental import gluon
@@ -19,7 +26,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from gluon_kernels.factor.packed import packed_rows, prefetch_parts, store_packed
-from gluon_kernels.factor.prepare import Scratch
+from gluon_kernels.factor.prepare import PanelScratch, Scratch
 from gluon_kernels.factor.quantized import store_quantized, with_diagonal_shift
 from gluon_kernels.factor.scales import load_scaled, load_scales, reciprocal
 from gluon_kernels.launch import Launch
@@ -28,87 +35,241 @@ from gluon_kernels.sync.mailbox import WHOLE_TILE, post, receive, tile_mailbox
 from gluon_kernels.sync.ring import stage_of, wait_for_copies
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, draw_ticket, publish, report, tile_at, tiles_in_panel, wait_for
 from gluon_kernels.tile.long_sums import between_runs, end_of_run, new_leading, plan_runs
-from gluon_kernels.tile.pivots import (
-    factor_block_column,
-    failing_minor,
-    for_solving,
-    lower_triangle,
-    solve_rows,
-)
+from gluon_kernels.tile.pivots import factor_block_column, failing_minor, for_solving, lower_triangle, solve_rows
 from gluon_kernels.tile.products import TILE, minus_product, mma_layout, new_operand, new_parts, parts_for, split_into
 from gluon_kernels.tile.ragged import or_identity, size_of
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW, UNSWIZZLED, side_by_side, swizzled
 from gluon_kernels.tile.strided import Operands, Strides, coalesced, indices, inside, offsets
 
 
+class Task(NamedTuple):
+    """A warp's tile (i, j), in a panel of tile columns `first` to `last` - 1."""
+
+    member: gl.tensor
+    n: gl.tensor
+    i: gl.tensor
+    j: gl.tensor
+    first: gl.tensor
+    last: gl.tensor
+    owns_diagonal: gl.tensor  # whether it also factors tile (i, i)
+    rows: gl.tensor  # each lane's row of the matrix
+    size: gl.tensor  # the member's own order: see `ragged`
+
+
 @gluon.jit
-def set_aside(tile: gl.tensor) -> gl.base_value:
-    """Move a float64 tile to shared memory. In registers it would spill to the L1 cache, which each acquire empties."""
-    if tile.dtype == gl.float64:
-        return gl.allocate_shared_memory(tile.dtype, tile.shape, swizzled(tile.dtype, False), tile)
+def draw_tile(
+    TICKETS: gl.tensor, batch: gl.tensor, interleaved: gl.tensor, tiles: gl.tensor, first: gl.tensor
+) -> gl.tuple:
+    """This warp's matrix, i and j.
+
+    The panel's first diagonal tile has no tile to its left. Its owner gets j = first - 1, and only factors.
+    """
+    member, number = draw_ticket(TICKETS + first, batch, interleaved)
+    i, j = tile_at(number - 1, first, tiles - 1)
+    return member, gl.where(number == 0, first, i + 1), j
+
+
+@gluon.jit
+def columns_of(j: gl.tensor) -> gl.tensor:
+    """The matrix's column numbers in tile column j."""
+    return j * TILE + gl.arange(0, TILE, gl.SliceLayout(0, BY_ROW))[None, :]
+
+
+@gluon.jit
+def load_tile(SOURCE: gl.tensor, source: Strides, task: Task, scratch: PanelScratch, j: gl.tensor) -> gl.tensor:
+    """Tile (i, j) of S A S, in the tensor cores' layout."""
+    MMA: gl.constexpr = mma_layout(SOURCE.dtype.element_ty, 1, 1)
+    return load_scaled(SOURCE, source, scratch.SCALES, task.member, task.n, task.i * TILE, j * TILE, (TILE, TILE), MMA)
+
+
+@gluon.jit
+def start_diagonal(SOURCE: gl.tensor, source: Strides, task: Task, scratch: PanelScratch) -> gl.base_value:
+    """What the update of A[i,i] starts from: in registers for float32, and in shared memory for float64.
+
+    In registers a float64 tile would spill to the L1 cache, which each acquire empties.
+    """
+    dtype: gl.constexpr = SOURCE.dtype.element_ty
+    a_ii = gl.zeros([TILE, TILE], dtype, mma_layout(dtype, 1, 1))
+    if task.owns_diagonal & (dtype == gl.float32 or task.j < task.first):  # otherwise `update` adds A
+        a_ii = load_tile(SOURCE, source, task, scratch, task.i)
+    if dtype == gl.float64:
+        return gl.allocate_shared_memory(dtype, [TILE, TILE], swizzled(dtype, False), a_ii)
     else:
-        return tile
+        return a_ii
 
 
 @gluon.jit
-def minus_square(diagonal: gl.base_value, parts: gl.tuple) -> gl.base_value:
-    """Subtract L Lᵀ from a tile that was set aside."""
-    if diagonal.dtype == gl.float64:
-        diagonal.store(minus_product(diagonal.load(mma_layout(gl.float64, 1, 1)), parts, parts))
-        return diagonal
+def minus_square(a_ii: gl.base_value, l_ik: gl.tuple) -> gl.base_value:
+    """A[i,i] - L[i,k] L[i,k]ᵀ"""
+    if a_ii.dtype == gl.float64:
+        a_ii.store(minus_product(a_ii.load(mma_layout(gl.float64, 1, 1)), l_ik, l_ik))
+        return a_ii
     else:
-        return minus_product(diagonal, parts, parts)
+        return minus_product(a_ii, l_ik, l_ik)
 
 
 @gluon.jit
-def absorb(
-    tile: gl.tensor, diagonal: gl.base_value, owns_diagonal: gl.tensor, PACKED: gl.tensor, MAIL: gl.tensor,
-    PROGRESS: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, first: gl.tensor,
-    PARTS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """Subtract block columns `first` to j - 1. If the next one is published, it travels while this one multiplies."""
-    ring = new_parts(tile.dtype, 4 * PARTS, TILE)
-    published, prefetched = first, first
-    IN_RUNS: gl.constexpr = tile.dtype == gl.float32 and PARTS == 2
-    if IN_RUNS:  # see `long_sums`. They end before the last step, which the pivots wait for
-        leading = new_leading((tile, diagonal), gl.float16)
-        runs, due = plan_runs(n, first, j, 1)
-    for k in range(first, j):
+def prefetch_step(
+    ring: gl.shared_memory_descriptor, k: gl.tensor, task: Task, scratch: PanelScratch, PARTS: gl.constexpr
+) -> None:
+    """Start copying L[i,k] and L[j,k]. L[j,j-1] is not in the packed copy: it comes through its mailbox."""
+    prefetch_parts(stage_of(ring, k, PARTS).left, scratch.PACKED, packed_rows(task.member, task.n, task.i, k), None)
+    if k < task.j - 1:
+        l_jk = stage_of(ring, k, PARTS).right
+        prefetch_parts(l_jk, scratch.PACKED, packed_rows(task.member, task.n, task.j, k), None)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def minus_earlier_columns(
+    a_ij: gl.tensor, a_ii: gl.base_value, task: Task, scratch: PanelScratch, PARTS: gl.constexpr
+) -> gl.tuple:
+    """The loop over k, with a ring of two stages. Step k + 1 is prefetched if its tiles are published already."""
+    i, j = task.i, task.j
+    ring = new_parts(a_ij.dtype, 4 * PARTS, TILE)
+    published, prefetched = task.first, task.first  # the first step that is not yet published, or prefetched
+    IN_RUNS: gl.constexpr = a_ij.dtype == gl.float32 and PARTS == 2
+    if IN_RUNS:  # see `long_sums`. The runs end before the last step, which the pivots wait for
+        leading_ij, leading_ii = new_leading((a_ij, a_ii), gl.float16)
+        runs, due = plan_runs(task.n, task.first, j, 1)
+    for k in range(task.first, j):
         if IN_RUNS and k == due:
-            tile, due = between_runs(tile, leading[0], runs, k), end_of_run(runs, k)
-            if owns_diagonal:
-                diagonal = between_runs(diagonal, leading[1], runs, k)
+            a_ij, due = between_runs(a_ij, leading_ij, runs, k), end_of_run(runs, k)
+            if task.owns_diagonal:
+                a_ii = between_runs(a_ii, leading_ii, runs, k)
+
         l_ik, l_jk = stage_of(ring, k, PARTS)
         if k == j - 1:
-            split_into(l_jk, receive(tile_mailbox(MAIL, member, n, j, k), tile.dtype, WHOLE_TILE, i - j))
+            box = tile_mailbox(scratch.MAIL, task.member, task.n, j, k)
+            split_into(l_jk, receive(box, a_ij.dtype, WHOLE_TILE, i - j))
         if published <= k:
-            published = wait_for(PROGRESS, i, j, k, MAILED=True)
+            published = wait_for(scratch.PROGRESS, i, j, k, MAILED=True)
         while prefetched < gl.minimum(published, k + 2):
-            prefetch_parts(stage_of(ring, prefetched, PARTS)[0], PACKED, packed_rows(member, n, i, prefetched), None)
-            if prefetched < j - 1:
-                prefetch_parts(
-                    stage_of(ring, prefetched, PARTS)[1], PACKED, packed_rows(member, n, j, prefetched), None
-                )
-            async_copy.commit_group()
+            prefetch_step(ring, prefetched, task, scratch, PARTS)
             prefetched += 1
         if prefetched == k + 1:
-            async_copy.commit_group()  # an empty group stands in for the step that is not published
+            async_copy.commit_group()  # an empty group in place of step k + 1, so that the wait covers step k
         wait_for_copies(1)
-        tile = minus_product(tile, l_ik, l_jk)
-        if owns_diagonal:
-            diagonal = minus_square(diagonal, l_ik)
-    return tile, diagonal
+
+        a_ij = minus_product(a_ij, l_ik, l_jk)
+        if task.owns_diagonal:
+            a_ii = minus_square(a_ii, l_ik)
+    return a_ij, a_ii
 
 
 @gluon.jit
-def store_tile(
-    FACTOR: gl.tensor, strides: Strides, member: gl.tensor, n: gl.tensor, i: gl.tensor, j: gl.tensor, tile: gl.tensor
-) -> None:
+def update(
+    SOURCE: gl.tensor, source: Strides, a_ii: gl.base_value, task: Task, scratch: PanelScratch, PARTS: gl.constexpr
+) -> gl.tuple:
+    """A[i,j] - Σ L[i,k] L[j,k]ᵀ  and  A[i,i] - Σ L[i,k] L[i,k]ᵀ"""
+    if a_ii.dtype == gl.float32:
+        return minus_earlier_columns(load_tile(SOURCE, source, task, scratch, task.j), a_ii, task, scratch, PARTS)
+    else:  # A is added last, and so is loaded while L[j,j] is still being factored
+        MMA: gl.constexpr = mma_layout(gl.float64, 1, 1)
+        a_ij, a_ii = minus_earlier_columns(gl.zeros([TILE, TILE], gl.float64, MMA), a_ii, task, scratch, PARTS)
+        a_ij += load_tile(SOURCE, source, task, scratch, task.j)
+        if task.owns_diagonal:
+            given = load_tile(SOURCE, source, task, scratch, task.i)
+            a_ii.store(a_ii.load(MMA) + given)
+        return a_ij, a_ii
+
+
+@gluon.jit
+def solve(a_ij: gl.tensor, task: Task, scratch: PanelScratch, PRECISION: gl.constexpr) -> gl.tensor:
+    """A[i,j] L[j,j]⁻ᵀ"""
+    unsolved = gl.convert_layout(a_ij, BY_ROW)
+    box = tile_mailbox(scratch.MAIL, task.member, task.n, task.j, task.j)
+    l_jj = receive(box, a_ij.dtype, WHOLE_TILE, task.i - task.j)
+    transposed = gl.allocate_shared_memory(l_jj.dtype, [TILE, TILE], UNSWIZZLED, gl.permute(l_jj, [1, 0]))
+    if PRECISION == "coarse" and task.i >= task.last:  # the updates will read this tile in fp8: see `quantized`
+        l_ij = solve_rows(unsolved, transposed, gl.float8e4nv)
+    else:
+        l_ij = solve_rows(unsolved, transposed)
+    return l_ij
+
+
+@gluon.jit
+def publish_tile(parts: gl.tuple, task: Task, scratch: PanelScratch, PRECISION: gl.constexpr) -> None:
+    """Hand L[i,j] to later tiles through the packed copy."""
+    store_packed(parts, scratch.PACKED, task.member, task.n, task.i, task.j)
+    publish(scratch.PROGRESS, task.i, task.j)
+    if scratch.QUANTIZED is not None and task.i >= task.last:  # the updates read it, and only the rows below a panel
+        store_quantized(parts[0], scratch.QUANTIZED, task.member, task.n, task.i, task.j, PRECISION)
+
+
+@gluon.jit
+def has_readers(task: Task) -> gl.tensor:
+    """Nobody waits for the tiles of the last tile row."""
+    return task.i + 1 < gl.cdiv(task.n, TILE)
+
+
+@gluon.jit
+def minus_last_square(a_ii: gl.base_value, l_ij: gl.tuple) -> gl.base_value:
+    """A[i,i] - L[i,j] L[i,j]ᵀ. In float64 the tile holds A by now, so the product is summed from zero by itself."""
+    if a_ii.dtype == gl.float64:
+        MMA: gl.constexpr = mma_layout(gl.float64, 1, 1)
+        square = minus_product(gl.zeros([TILE, TILE], gl.float64, MMA), l_ij, l_ij)
+        a_ii.store(a_ii.load(MMA) + square)
+        return a_ii
+    else:
+        return minus_product(a_ii, l_ij, l_ij)
+
+
+@gluon.jit
+def factor_diagonal(a_ii: gl.base_value, original: gl.tensor, task: Task, scratch: PanelScratch) -> gl.tuple:
+    """chol(A[i,i]) and its pivots. The tiles below get it at once, through its mailbox."""
+    tile = a_ii.load(BY_ROW) if a_ii.dtype == gl.float64 else gl.convert_layout(a_ii, BY_ROW)
+    if scratch.DIAGONAL is not None:
+        tile = with_diagonal_shift(tile, original, task.rows[:, None] == columns_of(task.i))
+    block_column, _, pivots = factor_block_column(((tile,),), EXACT=False)  # a triangle of one block
+    l_ii = block_column[0]
+    if has_readers(task):
+        post(tile_mailbox(scratch.MAIL, task.member, task.n, task.i, task.i), for_solving(l_ii, pivots))
+    return l_ii, pivots
+
+
+@gluon.jit
+def store_tile(FACTOR: gl.tensor, strides: Strides, task: Task, i: gl.tensor, j: gl.tensor, tile: gl.tensor) -> None:
     layout: gl.constexpr = coalesced(TILE, TILE, strides.lines_are_columns, strides.vector)
     rows, columns = indices(TILE, TILE, layout)
     rows, columns = rows + i * TILE, columns + j * TILE
-    where, mask = FACTOR + offsets(strides, member, rows, columns), inside(strides, rows, columns, n)
+    where, mask = FACTOR + offsets(strides, task.member, rows, columns), inside(strides, rows, columns, task.n)
     gl.store(where, gl.convert_layout(tile, layout), mask, eviction_policy="evict_first")
+
+
+@gluon.jit
+def store_diagonal(
+    FACTOR: gl.tensor, factor: Strides, SIZES: gl.tensor, task: Task, l_ii: gl.tensor, pivots: gl.tensor,
+    unscale: gl.tensor,
+) -> None:  # fmt: skip
+    """Write L[i,i] to the caller's factor."""
+    l_ii = lower_triangle(l_ii, pivots, EXACT=False) * unscale[:, None]
+    l_ii = or_identity(SIZES, task.size, l_ii, task.rows[:, None], columns_of(task.i))
+    store_tile(FACTOR, factor, task, task.i, task.i, l_ii)
+
+
+@gluon.jit
+def store_below(
+    FACTOR: gl.tensor, factor: Strides, SIZES: gl.tensor, task: Task, l_ij: gl.tensor, parts: gl.tuple,
+    unscale: gl.tensor,
+) -> None:  # fmt: skip
+    """Write L[i,j] to the caller's factor, and zeros to tile (j, i)."""
+    if l_ij.dtype == gl.float64:  # its parts hold it exactly, so it need not stay in registers during the pivot loop
+        l_ij = side_by_side([part.load(BY_ROW) for part in parts])
+    l_ij = or_identity(SIZES, task.size, l_ij * unscale[:, None], task.rows[:, None], columns_of(task.j))
+    store_tile(FACTOR, factor, task, task.i, task.j, l_ij)
+    store_tile(FACTOR, factor, task, task.j, task.i, gl.zeros_like(l_ij))
+
+
+@gluon.jit
+def store_padding(FACTOR: gl.tensor, factor: Strides, task: Task) -> None:
+    """Past a ragged member's size, the factor is the identity."""
+    dtype: gl.constexpr = FACTOR.dtype.element_ty
+    if task.owns_diagonal:
+        store_tile(FACTOR, factor, task, task.i, task.i, (task.rows[:, None] == columns_of(task.i)).to(dtype))
+    if task.j >= task.first:
+        store_tile(FACTOR, factor, task, task.i, task.j, gl.zeros([TILE, TILE], dtype, BY_ROW))
+        store_tile(FACTOR, factor, task, task.j, task.i, gl.zeros([TILE, TILE], dtype, BY_ROW))
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "batch", "interleaved", "n", "first", "last"])
@@ -121,86 +282,41 @@ def ryuko_panel(
     """Factor tile columns `first` to `last` - 1, from which all earlier columns have been subtracted."""
     follow_previous_launch(PDL)
     dtype: gl.constexpr = SOURCE.dtype.element_ty
-    MMA: gl.constexpr = mma_layout(dtype, 1, 1)
     PARTS: gl.constexpr = parts_for(PRECISION)
     tiles = gl.cdiv(n, TILE)
-    member, task = draw_ticket(TICKETS + first, batch, interleaved)
-    i, j = tile_at(task - 1, first, tiles - 1)
-    i = gl.where(task == 0, first, i + 1)  # the first diagonal tile has none to its left: (first, first - 1)
+    member, i, j = draw_tile(TICKETS, batch, interleaved, tiles, first)
     PROGRESS += member.to(gl.int64) * tiles * COUNTER_STRIDE
-    owns_diagonal = (i == j + 1) & (i < last)
-    rows = i * TILE + gl.arange(0, TILE, BY_LANE)
-    across = gl.arange(0, TILE, gl.SliceLayout(0, BY_ROW))[None, :]
-    size, zero = size_of(SIZES, member, n), gl.zeros([TILE, TILE], dtype, BY_ROW)
-    if SIZES is not None and i * TILE >= size:
-        if owns_diagonal:
-            store_tile(FACTOR, factor, member, n, i, i, (rows[:, None] == i * TILE + across).to(dtype))
-        if j >= first:
-            store_tile(FACTOR, factor, member, n, i, j, zero)
-            store_tile(FACTOR, factor, member, n, j, i, zero)
+    scratch = PanelScratch(PACKED, QUANTIZED, DIAGONAL, MAIL, SCALES, PROGRESS)
+    owns_diagonal, rows = (i == j + 1) & (i < last), i * TILE + gl.arange(0, TILE, BY_LANE)
+    task = Task(member, n, i, j, first, last, owns_diagonal, rows, size_of(SIZES, member, n))
+    if SIZES is not None and i * TILE >= task.size:
+        store_padding(FACTOR, factor, task)
         return
     unscale, original = reciprocal(load_scales(SCALES, member, n, rows)), load_scales(DIAGONAL, member, n, rows)
 
-    # In float64 the sums start from zero (see `minus_product`), and A is loaded while L[j,j] is still being factored.
-    diagonal = gl.zeros([TILE, TILE], dtype, MMA)
-    if owns_diagonal & (dtype == gl.float32 or j < first):
-        diagonal = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
-    diagonal = set_aside(diagonal)
-
-    solved = zero
+    a_ii = start_diagonal(SOURCE, source, task, scratch)
+    l_ij = gl.zeros([TILE, TILE], dtype, BY_ROW)
     if j >= first:
-        tile = gl.zeros([TILE, TILE], dtype, MMA)
-        if dtype == gl.float32:
-            tile = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
-        tile, diagonal = absorb(tile, diagonal, owns_diagonal, PACKED, MAIL, PROGRESS, member, n, i, j, first, PARTS)
-        if dtype == gl.float64:
-            tile += load_scaled(SOURCE, source, SCALES, member, n, i * TILE, j * TILE, (TILE, TILE), MMA)
-            if owns_diagonal:
-                given = load_scaled(SOURCE, source, SCALES, member, n, i * TILE, i * TILE, (TILE, TILE), MMA)
-                diagonal.store(diagonal.load(MMA) + given)
-        unsolved = gl.convert_layout(tile, BY_ROW)
-        l_jj = receive(tile_mailbox(MAIL, member, n, j, j), dtype, WHOLE_TILE, i - j)
-        transposed = gl.allocate_shared_memory(l_jj.dtype, [TILE, TILE], UNSWIZZLED, gl.permute(l_jj, [1, 0]))
-        if PRECISION == "coarse" and i >= last:
-            solved = solve_rows(unsolved, transposed, gl.float8e4nv)
-        else:
-            solved = solve_rows(unsolved, transposed)
+        a_ij, a_ii = update(SOURCE, source, a_ii, task, scratch, PARTS)
+        l_ij = solve(a_ij, task, scratch, PRECISION)
 
-    l_ij = new_operand(dtype, TILE, PARTS)  # only now, so that it can take the ring's place in shared memory
+    parts = new_operand(dtype, TILE, PARTS)  # allocated only now, so that it can reuse the ring's shared memory
     if j >= first:
-        split_into(l_ij, solved)
+        split_into(parts, l_ij)
         if owns_diagonal:
-            if i + 1 < tiles:
-                post(tile_mailbox(MAIL, member, n, i, j), solved)
-            if dtype == gl.float64:  # A is in the tile by now, so this sum must not go straight into it
-                square = minus_product(gl.zeros([TILE, TILE], dtype, MMA), l_ij, l_ij)
-                diagonal.store(diagonal.load(MMA) + square)
-            else:
-                diagonal = minus_product(diagonal, l_ij, l_ij)
+            if has_readers(task):
+                post(tile_mailbox(MAIL, member, n, i, j), l_ij)
+            a_ii = minus_last_square(a_ii, parts)
         else:
-            store_packed(l_ij, PACKED, member, n, i, j)
-            publish(PROGRESS, i, j)
-            if QUANTIZED is not None and i >= last:  # only updates read it, and only the rows below a panel
-                store_quantized(l_ij[0], QUANTIZED, member, n, i, j, PRECISION)
+            publish_tile(parts, task, scratch, PRECISION)
 
     if owns_diagonal:
-        a_ii = diagonal.load(BY_ROW) if dtype == gl.float64 else gl.convert_layout(diagonal, BY_ROW)
-        if DIAGONAL is not None:
-            a_ii = with_diagonal_shift(a_ii, original, rows[:, None] == i * TILE + across)
-        finished, _, pivots = factor_block_column(((a_ii,),), EXACT=False)
-        if i + 1 < tiles:
-            post(tile_mailbox(MAIL, member, n, i, i), for_solving(finished[0], pivots))
-        report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, rows, size), 0))
-        l_ii = lower_triangle(finished[0], pivots, EXACT=False) * unscale[:, None]
-        store_tile(FACTOR, factor, member, n, i, i, or_identity(SIZES, size, l_ii, rows[:, None], i * TILE + across))
+        l_ii, pivots = factor_diagonal(a_ii, original, task, scratch)
+        report(INFO + member, gl.min(failing_minor(pivots * unscale * unscale, rows, task.size), 0))
+        store_diagonal(FACTOR, factor, SIZES, task, l_ii, pivots, unscale)
 
-    # Nothing waits for the caller's copy, so it comes last.
-    if j >= first:
-        if dtype == gl.float64:  # its parts hold it exactly, which leaves the registers to the diagonal tile
-            solved = side_by_side([part.load(BY_ROW) for part in l_ij])
-        solved = or_identity(SIZES, size, solved * unscale[:, None], rows[:, None], j * TILE + across)
-        store_tile(FACTOR, factor, member, n, i, j, solved)
-        store_tile(FACTOR, factor, member, n, j, i, zero)
+    if j >= first:  # no warp waits for the caller's copy, so it is written last
+        store_below(FACTOR, factor, SIZES, task, l_ij, parts, unscale)
 
 
 def launch_panel(operands: Operands, scratch: Scratch, columns: range, interleaved: int, pdl: bool) -> Launch:

@@ -45,8 +45,8 @@ def prefetch_step(
     step: gl.tensor, ring: gl.shared_memory_descriptor, L21: gl.tensor, member: gl.tensor, n: gl.tensor, i: gl.tensor,
     j: gl.tensor, PARTS: gl.constexpr, PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
-    prefetch_operand(stage_of(ring, step, PARTS)[0], L21, member, n, i, step, PRECISION)
-    prefetch_operand(stage_of(ring, step, PARTS)[1], L21, member, n, j, step, PRECISION)
+    prefetch_operand(stage_of(ring, step, PARTS).left, L21, member, n, i, step, PRECISION)
+    prefetch_operand(stage_of(ring, step, PARTS).right, L21, member, n, j, step, PRECISION)
 
 
 @gluon.jit

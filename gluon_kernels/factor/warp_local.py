@@ -12,6 +12,8 @@ For each block column k in turn,  Bkk := chol(Bkk),  Bik := Bik Bkk⁻ᵀ  and  
 Nothing waits for another warp. All loads precede the first store, so the factor may overwrite the source.
 """
 
+from typing import NamedTuple
+
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,6 +24,13 @@ from gluon_kernels.tile.pivots import NO_FAILURE, factor_block_column, failing_m
 from gluon_kernels.tile.ragged import or_bad_size, or_identity, size_of
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW, side_by_side
 from gluon_kernels.tile.strided import Operands, Strides, indices, offsets, whole_vectors
+
+
+class Members(NamedTuple):
+    """A warp's matrices: those from `first` on, in a batch of `batch`."""
+
+    first: gl.tensor
+    batch: gl.tensor
 
 
 @gluon.constexpr_function
@@ -40,17 +49,17 @@ def along_lines(length: int, lines_are_columns: bool, vector: int) -> gl.Blocked
 
 @gluon.jit
 def locate(
-    strides: Strides, members: gl.tuple, n: gl.tensor, r: gl.constexpr, c: gl.constexpr, GROUP: gl.constexpr,
+    strides: Strides, members: Members, n: gl.tensor, r: gl.constexpr, c: gl.constexpr, GROUP: gl.constexpr,
     BLOCKS: gl.constexpr, SPAN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Offsets and mask of SPAN blocks along the lines, from block (r, c) on. `members` is (the warp's first, batch).
+    """Offsets and mask of SPAN blocks along the lines, from block (r, c) on.
 
     The kernel is straight-line code that barely fits the instruction cache, so it tests as little as it can:
     only the last block can reach past n, and groups past the batch's end repeat its last matrix.
     """
     layout: gl.constexpr = along_lines(SPAN * GROUP, strides.lines_are_columns, strides.vector)
     lines, along = indices(32, SPAN * GROUP, layout)
-    member = gl.minimum(members[0] + lines // GROUP, members[1] - 1)
+    member = gl.minimum(members.first + lines // GROUP, members.batch - 1)
     line_block: gl.constexpr = c if strides.lines_are_columns else r
     along_block: gl.constexpr = r if strides.lines_are_columns else c
     lines, along = line_block * GROUP + lines % GROUP, along_block * GROUP + along
@@ -81,7 +90,7 @@ def transposed_if_columns(blocks: gl.tensor, strides: Strides, GROUP: gl.constex
 
 @gluon.jit
 def load_triangle(
-    SOURCE: gl.tensor, strides: Strides, members: gl.tuple, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr
+    SOURCE: gl.tensor, strides: Strides, members: Members, n: gl.tensor, GROUP: gl.constexpr, BLOCKS: gl.constexpr
 ) -> gl.tuple:
     """The blocks of the lower triangle. All loads are issued before the first change of layout waits for one."""
     loaded: gl.tuple = ()
@@ -96,7 +105,7 @@ def load_triangle(
 
 @gluon.jit
 def store_lines(
-    FACTOR: gl.tensor, strides: Strides, members: gl.tuple, n: gl.tensor, k: gl.constexpr, blocks: gl.tuple,
+    FACTOR: gl.tensor, strides: Strides, members: Members, n: gl.tensor, k: gl.constexpr, blocks: gl.tuple,
     BLOCKS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Store block row k, or block column k if the lines are columns, with its zeros.
@@ -131,7 +140,7 @@ def factor_in_warp(
     size = size_of(SIZES, gl.minimum(first + lane // GROUP, batch - 1), n)
     across = gl.arange(0, GROUP, gl.SliceLayout(0, BY_ROW))[None, :]
     failure = gl.full([32], NO_FAILURE, gl.int32, BY_LANE)
-    blocks = load_triangle(SOURCE, source, (first, batch), n, GROUP, BLOCKS)
+    blocks = load_triangle(SOURCE, source, Members(first, batch), n, GROUP, BLOCKS)
     finished: gl.tuple = ()
     for c in gl.static_range(BLOCKS):
         block_column, blocks, pivots = factor_block_column(blocks, is_exact(GROUP, BLOCKS))
@@ -145,7 +154,7 @@ def factor_in_warp(
             block_column = padded
         finished += (block_column,)
         lines = block_column if factor.lines_are_columns else [column[0] for column in finished]
-        store_lines(FACTOR, factor, (first, batch), n, c, lines, BLOCKS)
+        store_lines(FACTOR, factor, Members(first, batch), n, c, lines, BLOCKS)
         finished = [column[1:] for column in finished]
 
     first_failure = gl.min(gl.reshape(or_bad_size(SIZES, size, failure), [32 // GROUP, GROUP]), 1)

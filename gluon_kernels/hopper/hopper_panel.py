@@ -25,11 +25,11 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from gluon_kernels.compat import async_load, tma_load
-from gluon_kernels.factor.prepare import Scratch
+from gluon_kernels.factor.prepare import PanelScratch, Scratch
 from gluon_kernels.factor.quantized import quantized_dtype
 from gluon_kernels.factor.scales import load_scales, reciprocal
 from gluon_kernels.factor.steps import ROW_BYTES, new_step_buffers, step_rows, tiles_a_step
-from gluon_kernels.hopper.panel_block import HEIGHT, ROWS, WARPS, finish_block, store_identity
+from gluon_kernels.hopper.panel_block import HEIGHT, ROWS, WARPS, Task, finish_block, store_identity
 from gluon_kernels.hopper.warpgroup import (
     SUBTILE,
     block_columns,
@@ -72,12 +72,10 @@ def in_pairs(by_column: bool) -> gl.SwizzledSharedLayout:
 
 
 @gluon.jit
-def load_subtiles(
-    SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, task: gl.tuple, WGMMA: gl.constexpr
-) -> gl.tuple:
+def load_subtiles(SOURCE: gl.tensor, strides: Strides, SCALES: gl.tensor, task: Task, WGMMA: gl.constexpr) -> gl.tuple:
     """The block of S A S, in two halves. It passes through shared memory so that the loads are coalesced."""
-    member, n, size, i, j, _ = task
-    reach = gl.minimum(n, gl.cdiv(size, TILE) * TILE)
+    member, n, i, j = task.member, task.n, task.i, task.j
+    reach = gl.minimum(n, gl.cdiv(task.size, TILE) * TILE)
     staged = gl.allocate_shared_memory(gl.float32, [HEIGHT, HEIGHT], in_pairs(strides.lines_are_columns))
     rows, columns = indices(HEIGHT, HEIGHT, coalesced(HEIGHT, HEIGHT, strides.lines_are_columns, strides.vector))
     rows, columns = rows + i * TILE, columns + j * TILE
@@ -96,15 +94,15 @@ def load_subtiles(
 
 @gluon.jit
 def producer(
-    ring: Ring, task: gl.tuple, DESCRIPTOR: tma.tensor_descriptor, PROGRESS: gl.tensor, PRECISION: gl.constexpr
+    ring: Ring, task: Task, DESCRIPTOR: tma.tensor_descriptor, PROGRESS: gl.tensor, PRECISION: gl.constexpr
 ) -> None:
     """Copy L[i,k] and L[j,k] into the ring, step by step, as their owners publish them.
 
     A partial block's copies run on into other tiles of the array. Those rows reach only entries that are never kept.
     """
-    member, n, _, i, j, first = task
+    member, n, i, j = task.member, task.n, task.i, task.j
     TILES: gl.constexpr = tiles_a_step(PRECISION)
-    published, begin = first, first // TILES
+    published, begin = task.first, task.first // TILES
     for step in range(begin, j // TILES):
         k, stage = step * TILES + TILES - 1, (step - begin) % STAGES
         if published <= k:
@@ -118,25 +116,25 @@ def producer(
 
 
 @gluon.jit
-def consumer(ring: Ring, task: gl.tuple, subtiles: gl.tuple, PRECISION: gl.constexpr) -> gl.tuple:
-    _, n, size, i, j, first = task
+def consumer(ring: Ring, task: Task, subtiles: gl.tuple, PRECISION: gl.constexpr) -> gl.tuple:
+    """A[i,j] - Σ L[i,k] L[j,k]ᵀ, for the block's two subtiles."""
     top, bottom = subtiles
-    begin = first // tiles_a_step(PRECISION)
+    begin = task.first // tiles_a_step(PRECISION)
     PARTS: gl.constexpr = parts_for(PRECISION)
     slot = Slot(gl.to_tensor(0), gl.to_tensor(0))  # the tensor cores would idle during a division by STAGES
     if PRECISION == "full":  # see `long_sums`. The runs end before the last block column, which the pivots wait for
         leading = new_leading(subtiles, gl.float8e4nv)
-        runs, due = plan_runs(n, first, j, WARPS)
-    for step in range(begin, j // tiles_a_step(PRECISION)):
+        runs, due = plan_runs(task.n, task.first, task.j, WARPS)
+    for step in range(begin, task.j // tiles_a_step(PRECISION)):
         if PRECISION == "full" and step == due:
             top, bottom = between_runs(top, leading[0], runs, step), between_runs(bottom, leading[1], runs, step)
             due = end_of_run(runs, step)
         consumer_wait_for_slot(ring, slot)
         l_ik, l_jk = [operand_at(ring.buffers, (2 * slot.stage + operand) * PARTS, PARTS) for operand in (0, 1)]
         # A branch for each subtile: in straight code both products would be in registers at once, and spill.
-        if i * TILE < n:  # always
+        if task.i * TILE < task.n:  # always true, but the compiler cannot know
             top -= warpgroup_product(l_ik, l_jk, 0)
-        if i * TILE + SUBTILE < size:
+        if task.i * TILE + SUBTILE < task.size:
             bottom -= warpgroup_product(l_ik, l_jk, 1)
         consumer_release(ring, slot.stage)
         slot = next_slot(ring, slot)
@@ -177,14 +175,12 @@ def hopper_panel(
     tiles = gl.cdiv(n, TILE)
     member, number = draw_ticket(TICKETS + first, batch, interleaved)
     down, across = tile_at(number // (square * square), 0, gl.cdiv(n - first * TILE, square * HEIGHT))
-    i, j = (
-        first + (down * square + number // square % square) * WARPS,
-        first + (across * square + number % square) * WARPS,
-    )
+    i = first + (down * square + number // square % square) * WARPS
+    j = first + (across * square + number % square) * WARPS
     if (i < j) | (i >= tiles) | (j >= last):
         return
     size = size_of(SIZES, member, n)
-    task = (member, n, size, i, j, first)
+    task = Task(member, n, size, i, j, first)
     if SIZES is not None and i * TILE >= size:
         store_identity(FACTOR, factor, member, n, i, j)
         if i != j:
@@ -194,6 +190,7 @@ def hopper_panel(
     unscale = reciprocal(load_scales(SCALES, member, n, i * TILE + gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))))
     subtiles = load_subtiles(SOURCE, source, SCALES, task, wgmma_layout(quantized_dtype(PRECISION)))
 
+    # A[i,j] := A[i,j] - Σ L[i,k] L[j,k]ᵀ
     ring = Ring(new_step_buffers(gl.float32, 2 * STAGES, HEIGHT, PRECISION), ready, empty)
     fence_async_shared()  # orders the barriers' first state, and the ring's earlier use, before the first copy
     subtiles = gl.warp_specialize(
@@ -202,17 +199,17 @@ def hopper_panel(
         [HELPER_REGISTERS],
     )
 
-    scratch = (PACKED, MAIL, PROGRESS)
+    # L[i,j] := A[i,j] L[j,j]⁻ᵀ,  or chol(A[j,j])
+    scratch = PanelScratch(PACKED, QUANTIZED, DIAGONAL, MAIL, SCALES, PROGRESS)
     block, count = as_block(subtiles), gl.minimum(WARPS, gl.cdiv(size, TILE) - j)
     gl.warp_specialize(
         [
-            (finish_block, (block, stored, task, scratch, FACTOR, factor, unscale, INFO, SIZES, count, QUANTIZED,
-                            DIAGONAL, PRECISION)),
+            (finish_block, (block, stored, task, scratch, FACTOR, factor, unscale, INFO, SIZES, count, PRECISION)),
             (publisher, (stored, PROGRESS, i, j, count)),
         ],
         [1],
         [HELPER_REGISTERS],
-    )  # fmt: skip
+    )
     invalidate(ready)
     invalidate(empty)
     invalidate(stored)

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 
 from gluon_kernels.hopper.warpgroup import SUBTILE, warpgroup_product, wgmma_layout
 from gluon_kernels.launch import Launch
-from gluon_kernels.solve.tile_product import SIZE, UNSPECIALISED, Product, find_task, store_part
+from gluon_kernels.solve.tile_product import SIZE, UNSPECIALISED, Extents, Product, Task, find_task, store_part
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.sync.ring import (
     Ring,
@@ -42,7 +42,7 @@ def in_fours(lines_are_columns: bool, vector: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def fetch(
+def load_operand(
     BASE: gl.tensor, strides: Strides, member: gl.tensor, top: gl.tensor, k: gl.tensor, height: gl.tensor,
     end: gl.tensor,
 ) -> gl.tensor:  # fmt: skip
@@ -58,13 +58,14 @@ def fetch(
 
 
 @gluon.jit
-def producer(
-    ring: Ring, task: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides, FIRST: gl.constexpr
-) -> None:
-    member, top, left, height, width, begin, end = task
-    for step in range(FIRST, gl.cdiv(end - begin, TILE), 2):
-        k = begin + step * TILE
-        tiles = (fetch(A, a, member, top, k, height, end), fetch(B, b, member, left, k, width, end))
+def producer(ring: Ring, task: Task, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides, FIRST: gl.constexpr) -> None:
+    """Load every other step from FIRST on, split it into TF32 parts, and store those in the ring."""
+    for step in range(FIRST, gl.cdiv(task.end - task.begin, TILE), 2):
+        k = task.begin + step * TILE
+        tiles = (
+            load_operand(A, a, task.member, task.top, k, task.height, task.end),
+            load_operand(B, b, task.member, task.left, k, task.width, task.end),
+        )
         stage = producer_acquire(ring, step)
         for operand in gl.static_range(2):
             high, low = split_tf32(tiles[operand])
@@ -75,13 +76,13 @@ def producer(
 
 @gluon.jit
 def consumer(
-    ring: Ring, task: gl.tuple, SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple,
+    ring: Ring, task: Task, SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple,
     subtile: gl.constexpr, SCALE: gl.constexpr, PART: gl.constexpr,
 ) -> None:  # fmt: skip
-    _, _, _, _, _, begin, end = task
+    """Multiply one subtile of 64 rows through all steps, and store it."""
     total = gl.zeros([SUBTILE, SIZE], gl.float32, wgmma_layout(gl.float32))
     carry = gl.zeros_like(total)
-    for step in range(gl.cdiv(end - begin, TILE)):
+    for step in range(gl.cdiv(task.end - task.begin, TILE)):
         stage = consumer_wait(ring, step)
         a_ik, b_jk = stage_of(ring.buffers, step)
         product = warpgroup_product(a_ik, b_jk, subtile, carry)
@@ -93,12 +94,11 @@ def consumer(
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def hopper_product(
     SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides,
-    extents: gl.tuple, SCALE: gl.constexpr, PART: gl.constexpr, PDL: gl.constexpr,
+    extents: Extents, SCALE: gl.constexpr, PART: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_launch(PDL)
     task = find_task(extents)
-    _, top, left, _, _, _, _ = task
-    if PART == "whole" or left <= top:
+    if PART == "whole" or task.left <= task.top:
         buffers = gl.allocate_shared_memory(gl.float32, [4 * STAGES, SIZE, TILE], gl.NVMMASharedLayout(128, 32))
         ring = Ring(buffers, ready=new_barriers(STAGES, 1), empty=new_barriers(STAGES, 2))
         gl.warp_specialize(

@@ -10,6 +10,8 @@ Except for "fast", a consumer must stop after each step to add the product to it
 never wait for each other, so they drift apart, and one multiplies while the other adds.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -53,19 +55,29 @@ from gluon_kernels.tile.strided import Operands, Strides, coalesced
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
 
 
+class Task(NamedTuple):
+    """The CTA's tile starts at (i, j), counted in tiles of 32. It takes `steps` steps, from step `begin` on."""
+
+    member: gl.tensor
+    n: gl.tensor
+    i: gl.tensor
+    j: gl.tensor
+    begin: gl.tensor
+    steps: gl.tensor
+
+
 @gluon.jit
-def producer(ring: Ring, task: gl.tuple, L21: tma.tensor_descriptor, PRECISION: gl.constexpr) -> None:
-    """A stage is a row of buffers: an operand for the tile's columns, then for each 128 of its rows."""
-    member, n, i, j, begin, steps = task
+def producer(ring: Ring, task: Task, L21: tma.tensor_descriptor, PRECISION: gl.constexpr) -> None:
+    """Start each step's copies. A stage holds an operand for the tile's columns, then one for each 128 of its rows."""
     PARTS: gl.constexpr = parts_for(PRECISION)
     OPERANDS: gl.constexpr = ring.buffers.shape[0] // ring.ready.shape[0] // PARTS
     fence_async_global()  # the previous launch wrote the operands with ordinary stores
-    for step in range(steps):
+    for step in range(task.steps):
         stage = producer_acquire(ring, step)
         ready = producer_expect(ring, stage, OPERANDS * WIDTH * ROW_BYTES)
         for operand in gl.static_range(OPERANDS):
-            tile_row = j if operand == 0 else i + (operand - 1) * (WIDTH // TILE)
-            rows = step_rows(member, n, tile_row, begin + step, PRECISION)
+            tile_row = task.j if operand == 0 else task.i + (operand - 1) * (WIDTH // TILE)
+            rows = step_rows(task.member, task.n, tile_row, task.begin + step, PRECISION)
             for part in gl.static_range(PARTS):
                 buffer = ring.buffers.index((stage * OPERANDS + operand) * PARTS + part)
                 tma_load(L21, [rows[part], 0], ready, buffer)
@@ -95,11 +107,12 @@ def with_step(
 @gluon.jit
 def store_subtile(
     total: gl.tensor, SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides, SCALES: gl.tensor,
-    member: gl.tensor, n: gl.tensor, top: gl.tensor, j: gl.tensor, FROM_ZERO: gl.constexpr,
+    task: Task, top: gl.tensor, FROM_ZERO: gl.constexpr,
 ) -> None:  # fmt: skip
     """The epilogue. It changes layout, 32 columns at a time: in a product's, each access would touch eight lines."""
     READ: gl.constexpr = coalesced(SUBTILE, TILE, source.lines_are_columns, source.vector, 4)
     WRITE: gl.constexpr = coalesced(SUBTILE, TILE, factor.lines_are_columns, factor.vector, 4)
+    member, n, j = task.member, task.n, task.j
     if FROM_ZERO:
         given = [
             load_scaled(SOURCE, source, SCALES, member, n, top, (j + c) * TILE, (SUBTILE, TILE), READ)
@@ -115,29 +128,37 @@ def store_subtile(
 
 @gluon.jit
 def consumer(
-    ring: Ring, task: gl.tuple, SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides,
+    ring: Ring, task: Task, SOURCE: gl.tensor, source: Strides, FACTOR: gl.tensor, factor: Strides,
     SCALES: gl.tensor, FIRST_SUBTILE: gl.constexpr, SUBTILES: gl.constexpr, PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
-    member, n, i, j, begin, steps = task
+    """Load SUBTILES subtiles of A, take them through all steps, and store them."""
     BUFFERS: gl.constexpr = ring.buffers.shape[0] // ring.ready.shape[0]  # of a stage
     WGMMA: gl.constexpr = wgmma_layout(ring.buffers.dtype)
     FROM_ZERO: gl.constexpr = PRECISION == "fast"
-    top = i * TILE + FIRST_SUBTILE * SUBTILE
+    top = task.i * TILE + FIRST_SUBTILE * SUBTILE
     totals: gl.tuple = ()
     for subtile in gl.static_range(SUBTILES):
         if FROM_ZERO:
             total = gl.zeros([SUBTILE, WIDTH], gl.float32, WGMMA)
         else:
             total = load_scaled(
-                SOURCE, source, SCALES, member, n, top + subtile * SUBTILE, j * TILE, (SUBTILE, WIDTH), WGMMA
+                SOURCE,
+                source,
+                SCALES,
+                task.member,
+                task.n,
+                top + subtile * SUBTILE,
+                task.j * TILE,
+                (SUBTILE, WIDTH),
+                WGMMA,
             )
         totals += (total,)
 
     if PRECISION == "full":  # see `long_sums`
         leading = new_leading(totals, gl.float8e4nv)
-        runs, due = plan_runs(n, begin, begin + steps, 1)
-    for step in range(steps):
-        if PRECISION == "full" and begin + step == due:
+        runs, due = plan_runs(task.n, task.begin, task.begin + task.steps, 1)
+    for step in range(task.steps):
+        if PRECISION == "full" and task.begin + step == due:
             for subtile in gl.static_range(SUBTILES):
                 totals = replaced(totals, subtile, between_runs(totals[subtile], leading[subtile], runs, due))
             due = end_of_run(runs, due)
@@ -150,9 +171,7 @@ def consumer(
         consumer_release(ring, stage)
 
     for subtile in gl.static_range(SUBTILES):
-        store_subtile(
-            totals[subtile], SOURCE, source, FACTOR, factor, SCALES, member, n, top + subtile * SUBTILE, j, FROM_ZERO
-        )
+        store_subtile(totals[subtile], SOURCE, source, FACTOR, factor, SCALES, task, top + subtile * SUBTILE, FROM_ZERO)
 
 
 @gluon.jit(do_not_specialize=["source", "factor", "n", "start", "first", "last"])
@@ -171,7 +190,7 @@ def hopper_update(
         buffers = new_step_buffers(gl.float32, STAGES * (1 + HEIGHT // WIDTH), WIDTH, PRECISION)
         ring = Ring(buffers, ready=new_barriers(STAGES, 1), empty=new_barriers(STAGES, 2))
         fence_async_shared()  # orders the barriers' first state before TMA's first arrival
-        task = (member, n, i, j, start // TILES, (first - start) // TILES)
+        task = Task(member, n, i, j, start // TILES, (first - start) // TILES)
         gl.warp_specialize(
             [
                 (consumer, (ring, task, SOURCE, source, FACTOR, factor, SCALES, 0, SUBTILES, PRECISION)),

@@ -12,6 +12,8 @@ below follow one column behind. L[d,c] goes to the packed copy. L[c,c] uses a ma
 need not start empty. An arrival at the mbarrier `stored[c]` says that column c's stores may be published.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -19,6 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from gluon_kernels.compat import async_load, barrier, reinterpret
 from gluon_kernels.factor.packed import packed_rows, part_pointers
+from gluon_kernels.factor.prepare import PanelScratch
 from gluon_kernels.factor.quantized import store_quantized, with_diagonal_shift
 from gluon_kernels.factor.scales import load_scales
 from gluon_kernels.sync.mailbox import tile_mailbox
@@ -36,6 +39,17 @@ WARPS = gl.constexpr(HEIGHT.value // 32)
 ROWS = gl.constexpr(by_row(HEIGHT.value))
 MMA = gl.constexpr(mma_layout(gl.float32, WARPS.value, 1))
 HALF = gl.constexpr(HEIGHT.value // 2)
+
+
+class Task(NamedTuple):
+    """The CTA's block starts at (i, j), and its panel at column `first`. All three count tiles of 32."""
+
+    member: gl.tensor
+    n: gl.tensor
+    size: gl.tensor  # the member's own order: see `ragged`
+    i: gl.tensor
+    j: gl.tensor
+    first: gl.tensor
 
 
 @gluon.jit
@@ -64,33 +78,34 @@ def store_parts(
 
 @gluon.jit
 def factor_diagonal(
-    block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
-    factor: Strides, unscale: gl.tensor, INFO: gl.tensor, count: gl.tensor, DIAGONAL: gl.tensor, PARTS: gl.constexpr,
+    block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: Task, scratch: PanelScratch,
+    factor: Strides, unscale: gl.tensor, INFO: gl.tensor, count: gl.tensor, PARTS: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """Factor a diagonal block's first `count` block columns, which are within the size. Returns each row's pivot."""
-    member, n, size, _, j, _ = task
-    PACKED, MAIL, _ = scratch
+    member, n, size, j = task.member, task.n, task.size, task.j
     rows, columns = indices(HEIGHT, TILE, ROWS)
     own = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
     pivots = gl.full([HEIGHT], 1, gl.float32, gl.SliceLayout(1, ROWS))
     followed = j * TILE + HEIGHT < size  # blocks below this one wait for its tiles
     parts = new_operand(gl.float32, HEIGHT, PARTS)
-    original = load_scales(DIAGONAL, member, n, j * TILE + own)
+    original = load_scales(scratch.DIAGONAL, member, n, j * TILE + own)
     for c in range(count):
         column = block.index(c).load(ROWS)
-        if DIAGONAL is not None:
+        if scratch.DIAGONAL is not None:
             column = with_diagonal_shift(column, original, rows == c * TILE + columns)
         finished, tile_pivots = factor_tall(column, c)
         pivots = gl.where(own // TILE == c, tile_pivots, pivots)
         if followed:
             words = for_solving(finished, tile_pivots).to(gl.uint32, bitcast=True)
             gl.store(
-                tile_mailbox(MAIL, member, n, j + c, j + c) + columns * TILE + rows % TILE, words, rows // TILE == c
+                tile_mailbox(scratch.MAIL, member, n, j + c, j + c) + columns * TILE + rows % TILE,
+                words,
+                rows // TILE == c,
             )
         if c + 1 < count:
             split_into(parts, finished)
             if followed:
-                store_parts(parts, PACKED, member, n, j, j + c)
+                store_parts(parts, scratch.PACKED, member, n, j, j + c)
         barrier()  # orders every lane's stores before the one lane's arrival
         mbarrier.arrive(stored.index(c))
         output_buffer(block, c, factor).store(gl.where(columns <= rows - c * TILE, finished * unscale[:, None], 0.0))
@@ -106,11 +121,11 @@ def factor_diagonal(
 
 @gluon.jit
 def solve_below(
-    block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
-    factor: Strides, unscale: gl.tensor, QUANTIZED: gl.tensor, PRECISION: gl.constexpr,
+    block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: Task, scratch: PanelScratch,
+    factor: Strides, unscale: gl.tensor, PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
-    member, n, _, i, j, _ = task
-    PACKED, MAIL, PROGRESS = scratch
+    """Finish a block below the diagonal, one block column behind the diagonal block's owner."""
+    member, n, i, j = task.member, task.n, task.i, task.j
     lines, along = indices(TILE, TILE, gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0]))
     PARTS: gl.constexpr = parts_for(PRECISION)
     l_kk = gl.allocate_shared_memory(gl.uint32, [TILE, TILE], UNSWIZZLED)
@@ -120,10 +135,10 @@ def solve_below(
         k = j + c
         # The acquire orders the diagonal block's stores of column c before these copies of them.
         while published <= k:  # one lane polls, and the compiler broadcasts its value across a barrier
-            published = gl.atomic_add(PROGRESS + j * COUNTER_STRIDE, 0, sem="acquire")
-        async_load(l_kk, tile_mailbox(MAIL, member, n, k, k) + lines * TILE + along, None, cache_modifier=".cg")
+            published = gl.atomic_add(scratch.PROGRESS + j * COUNTER_STRIDE, 0, sem="acquire")
+        async_load(l_kk, tile_mailbox(scratch.MAIL, member, n, k, k) + lines * TILE + along, None, cache_modifier=".cg")
         async_copy.commit_group()
-        rows, pointers = part_pointers(PACKED, packed_rows(member, n, j, k), l_jk)
+        rows, pointers = part_pointers(scratch.PACKED, packed_rows(member, n, j, k), l_jk)
         for part in gl.static_range(PARTS):
             async_load(l_jk[part], pointers[part], rows >= (c + 1) * TILE, cache_modifier=".cg")
         async_copy.commit_group()
@@ -133,10 +148,10 @@ def solve_below(
         solved = solve_rows(unsolved, transposed, gl.float8e4nv if PRECISION == "coarse" else None)
         split_into(l_ik, solved)
         wait_for_copies(0)  # l_jk
-        if QUANTIZED is None:
-            store_parts(l_ik, PACKED, member, n, i, k)
+        if scratch.QUANTIZED is None:
+            store_parts(l_ik, scratch.PACKED, member, n, i, k)
         else:
-            store_quantized(l_ik[0], QUANTIZED, member, n, i, k, PRECISION)
+            store_quantized(l_ik[0], scratch.QUANTIZED, member, n, i, k, PRECISION)
         barrier()  # orders every lane's stores before the one lane's arrival
         mbarrier.arrive(stored.index(c))
         output_buffer(block, c, factor).store(solved * unscale[:, None])
@@ -163,17 +178,18 @@ def store_identity(
 
 @gluon.jit
 def finish_block(
-    block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: gl.tuple, scratch: gl.tuple,
+    block: gl.shared_memory_descriptor, stored: gl.shared_memory_descriptor, task: Task, scratch: PanelScratch,
     FACTOR: gl.tensor, factor: Strides, unscale: gl.tensor, INFO: gl.tensor, SIZES: gl.tensor, count: gl.tensor,
-    QUANTIZED: gl.tensor, DIAGONAL: gl.tensor, PRECISION: gl.constexpr,
+    PRECISION: gl.constexpr,
 ) -> None:  # fmt: skip
-    member, n, size, i, j, _ = task
+    """Factor or solve the block, and write it to the caller's factor."""
+    member, n, size, i, j = task.member, task.n, task.size, task.i, task.j
     PARTS: gl.constexpr = parts_for(PRECISION)
     pivots = gl.zeros_like(unscale)
     if i == j:
-        pivots = factor_diagonal(block, stored, task, scratch, factor, unscale, INFO, count, DIAGONAL, PARTS)
+        pivots = factor_diagonal(block, stored, task, scratch, factor, unscale, INFO, count, PARTS)
     else:
-        solve_below(block, stored, task, scratch, factor, unscale, QUANTIZED, PRECISION)
+        solve_below(block, stored, task, scratch, factor, unscale, PRECISION)
         store_identity(FACTOR, factor, member, n, j, i)
 
     # The epilogue.

@@ -28,6 +28,28 @@ STAGES = gl.constexpr(3)  # 96 KiB, which every GPU from sm_80 on has
 UNSPECIALISED = ["SOURCE", "source", "C", "c", "a", "b", "extents"]
 
 
+class Extents(NamedTuple):
+    """C is height x width, and A is height x depth. `upper_a` and `upper_b` are 0 or 1, so as not to make variants."""
+
+    height: int
+    width: int
+    depth: int
+    upper_a: int
+    upper_b: int
+
+
+class Task(NamedTuple):
+    """A CTA's tile of C."""
+
+    member: gl.tensor
+    top: gl.tensor
+    left: gl.tensor
+    height: gl.tensor  # of all of C
+    width: gl.tensor
+    begin: gl.tensor  # A or B is zero for any k outside `begin` to `end` - 1
+    end: gl.tensor
+
+
 class Product(NamedTuple):
     """C := source + scale x A B, or with no source just the product. The zeros of an upper A or B are skipped."""
 
@@ -50,50 +72,47 @@ class Product(NamedTuple):
         source, C, A, B, scale, part, upper_a, upper_b = self
         results = dict(SOURCE=source, source=None if source is None else source.stride(), C=C, c=C.stride())
         operands = dict(A=A, a=strides_of(A, vectors=True), B=B, b=strides_of(B.mT, vectors=True))
-        extents = (*C.shape[1:], A.shape[-1], int(upper_a), int(upper_b))
+        extents = Extents(C.shape[1], C.shape[2], A.shape[-1], int(upper_a), int(upper_b))
         return results | operands | dict(extents=extents, SCALE=scale, PART=part)
 
 
 @gluon.jit
-def find_task(extents: gl.tuple) -> gl.tuple:
-    """This CTA's matrix and corner, C's shape, and the range of depths at which A and B are not zero."""
-    height, width, depth, upper_a, upper_b = extents
-    member, i, j = in_bands(gl.cdiv(height, SIZE), gl.cdiv(width, SIZE))
-    j = gl.where(upper_b != 0, gl.cdiv(width, SIZE) - 1 - j, j)  # the tiles with the longest sums start first
-    end = gl.where(upper_b != 0, gl.minimum(depth, (j + 1) * SIZE), depth)
-    return member, i * SIZE, j * SIZE, height, width, upper_a * i * SIZE, end
+def find_task(extents: Extents) -> Task:
+    member, i, j = in_bands(gl.cdiv(extents.height, SIZE), gl.cdiv(extents.width, SIZE))
+    j = gl.where(extents.upper_b != 0, gl.cdiv(extents.width, SIZE) - 1 - j, j)  # the longest sums start first
+    end = gl.where(extents.upper_b != 0, gl.minimum(extents.depth, (j + 1) * SIZE), extents.depth)
+    return Task(member, i * SIZE, j * SIZE, extents.height, extents.width, extents.upper_a * i * SIZE, end)
 
 
 @gluon.jit
 def store_part(
-    SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, task: gl.tuple, first: gl.constexpr,
+    SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, task: Task, first: gl.constexpr,
     tile: gl.tensor, PART: gl.constexpr,
 ) -> None:  # fmt: skip
-    """The CTA's tile, from its row `first` on."""
-    member, top, left, height, width, _, _ = task
+    """The epilogue, for the CTA's tile from its row `first` on."""
     layout: gl.constexpr = tile.type.layout
     rows, columns = indices(tile.shape[0], SIZE, layout)
-    rows, columns = top + first + rows, left + columns
-    inside = (rows < height) & (columns < width)
+    rows, columns = task.top + first + rows, task.left + columns
+    inside = (rows < task.height) & (columns < task.width)
     if SOURCE is not None:
-        tile += gl.load(entries(SOURCE, source, member, rows, columns), inside)
+        tile += gl.load(entries(SOURCE, source, task.member, rows, columns), inside)
     if PART == "whole":
-        gl.store(entries(C, c, member, rows, columns), tile, inside)
+        gl.store(entries(C, c, task.member, rows, columns), tile, inside)
     else:
-        gl.store(entries(C, c, member, rows, columns), tile, inside & (columns <= rows))
-        gl.store(entries(C, c, member, columns, rows), tile if PART == "mirrored" else 0.0, inside & (columns < rows))
+        gl.store(entries(C, c, task.member, rows, columns), tile, inside & (columns <= rows))
+        above = entries(C, c, task.member, columns, rows)
+        gl.store(above, tile if PART == "mirrored" else 0.0, inside & (columns < rows))
 
 
 @gluon.jit
 def prefetch_step(
     step: gl.tensor, a_ring: gl.shared_memory_descriptor, b_ring: gl.shared_memory_descriptor, A: gl.tensor, a: Strides,
-    B: gl.tensor, b: Strides, task: gl.tuple, steps: gl.tensor, PART: gl.constexpr,
+    B: gl.tensor, b: Strides, task: Task, steps: gl.tensor, PART: gl.constexpr,
 ) -> None:  # fmt: skip
-    member, top, left, height, width, begin, end = task
     # An inverse's largest terms have the lowest k. Adding them last keeps the others from being lost.
-    k = begin + (steps - 1 - step if PART == "mirrored" else step) * a_ring.shape[2]
-    prefetch_tile(a_ring.index(step % STAGES), A, a, member, top, k, height, end)
-    prefetch_tile(b_ring.index(step % STAGES), B, b, member, left, k, width, end)
+    k = task.begin + (steps - 1 - step if PART == "mirrored" else step) * a_ring.shape[2]
+    prefetch_tile(a_ring.index(step % STAGES), A, a, task.member, task.top, k, task.height, task.end)
+    prefetch_tile(b_ring.index(step % STAGES), B, b, task.member, task.left, k, task.width, task.end)
 
 
 @gluon.jit
@@ -112,18 +131,17 @@ def multiply_step(
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def tile_product(
     SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides,
-    extents: gl.tuple, SCALE: gl.constexpr, PART: gl.constexpr, PDL: gl.constexpr,
+    extents: Extents, SCALE: gl.constexpr, PART: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_launch(PDL)
     dtype: gl.constexpr = A.dtype.element_ty
     DEPTH: gl.constexpr = TILE // 2 if dtype == gl.float64 else TILE
     task = find_task(extents)
-    member, top, left, height, width, begin, end = task
-    if PART == "whole" or left <= top:
+    if PART == "whole" or task.left <= task.top:
         a_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, a.lines_are_columns))
         b_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, b.lines_are_columns))
         total = gl.zeros([SIZE, SIZE], dtype, mma_layout(dtype, 2, 4))
-        steps = gl.cdiv(end - begin, DEPTH)
+        steps = gl.cdiv(task.end - task.begin, DEPTH)
         total = prefetching_loop(
             total, 0, steps, STAGES,
             prefetch_step, (a_ring, b_ring, A, a, B, b, task, steps, PART),

@@ -9,6 +9,8 @@ links from X itself, once its chain's counter says that they are there. It reads
 overwrite, so X may be B.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 from triton.experimental import gluon
@@ -30,8 +32,20 @@ from gluon_kernels.tile.strided import Strides, coalesced, entries, indices, off
 from gluon_kernels.tile.substitution import diagonal_reciprocals
 
 
+class Task(NamedTuple):
+    """One link of one chain."""
+
+    member: gl.tensor
+    chain: gl.tensor
+    first: gl.tensor  # the chain's first link that is not known to be zero
+    link: gl.tensor
+    left: gl.tensor  # the chain's first column of X
+    n: gl.tensor
+    columns: gl.tensor  # of all of X
+
+
 @gluon.jit
-def stage_diagonal(
+def load_diagonal(
     T: gl.tensor, t: Strides, member: gl.tensor, top: gl.tensor, n: gl.tensor, unit: gl.tensor, UPPER: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """T[i,i] as `solve_rows` takes it. With its rows and columns reversed, an upper triangle is a lower one."""
@@ -59,33 +73,35 @@ def in_solving_order(block: gl.tensor, UPPER: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def depth_of(step: gl.tensor, n: gl.tensor, DEPTH: gl.constexpr, UPPER: gl.constexpr) -> gl.tensor:
+def row_of_step(step: gl.tensor, n: gl.tensor, DEPTH: gl.constexpr, UPPER: gl.constexpr) -> gl.tensor:
     """The first row of X that a step multiplies."""
     return top_of(step // (TILE // DEPTH), n, UPPER) + step % (TILE // DEPTH) * DEPTH
 
 
 @gluon.jit
 def minus_earlier_links(
-    tile: gl.tensor, T: gl.tensor, t: Strides, X: gl.tensor, x: Strides, PROGRESS: gl.tensor, task: gl.tuple,
+    tile: gl.tensor, T: gl.tensor, t: Strides, X: gl.tensor, x: Strides, PROGRESS: gl.tensor, task: Task,
     UPPER: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """A step is one link, or half of one in float64. The next step is prefetched, its X only if that is published."""
     DEPTH: gl.constexpr = TILE // 2 if tile.dtype == gl.float64 else TILE
-    member, chain, first, link, left, n, columns = task
+    STEPS: gl.constexpr = TILE // DEPTH  # for each link
+    member, n = task.member, task.n
     t_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, t.lines_are_columns))
     x_ring = gl.allocate_shared_memory(tile.dtype, [2, TILE, DEPTH], operand_layout(tile.dtype, x.lines_are_columns))
-    top, begin, end = top_of(link, n, UPPER), first * (TILE // DEPTH), link * (TILE // DEPTH)
+    top, begin, end = top_of(task.link, n, UPPER), task.first * STEPS, task.link * STEPS
     published, carry = begin, gl.zeros_like(tile)
     for step in range(begin - 1, end):
         if (step >= begin) & (step >= published):
-            published = wait_for(PROGRESS, chain, chain, step // (TILE // DEPTH), MAILED=False) * (TILE // DEPTH)
-            prefetch_tile(x_ring.index(step % 2), X, x, member, left, depth_of(step, n, DEPTH, UPPER), columns, n)
+            published = wait_for(PROGRESS, task.chain, task.chain, step // STEPS, MAILED=False) * STEPS
+            x_stage = x_ring.index(step % 2)
+            prefetch_tile(x_stage, X, x, member, task.left, row_of_step(step, n, DEPTH, UPPER), task.columns, n)
         async_copy.commit_group()
         if step + 1 < end:
-            ahead = depth_of(step + 1, n, DEPTH, UPPER)
+            ahead = row_of_step(step + 1, n, DEPTH, UPPER)
             prefetch_tile(t_ring.index((step + 1) % 2), T, t, member, top, ahead, n, n)
             if step + 1 < published:
-                prefetch_tile(x_ring.index((step + 1) % 2), X, x, member, left, ahead, columns, n)
+                prefetch_tile(x_ring.index((step + 1) % 2), X, x, member, task.left, ahead, task.columns, n)
         async_copy.commit_group()
         if step >= begin:
             wait_for_copies(1)
@@ -109,9 +125,9 @@ def tile_solve(
         own, rows = indices(TILE, TILE, mma_layout(T.dtype.element_ty, 1, 1))
         mask = (own < columns - left) & (rows < n - top)
         tile = gl.load(entries(B, b, member, left + own, top + rows), mask, other=0.0)
-        t_ii = stage_diagonal(T, t, member, top, n, unit, UPPER)
+        t_ii = load_diagonal(T, t, member, top, n, unit, UPPER)
         if FLAGS is not None:
-            task = (member, chain, first, link, left, n, columns)
+            task = Task(member, chain, first, link, left, n, columns)
             tile = minus_earlier_links(tile, T, t, X, x, FLAGS + HEADER, task, UPPER)
         tile = relayout(tile, BY_ROW, False)
         solved = in_solving_order(solve_rows(in_solving_order(tile, UPPER), t_ii), UPPER)

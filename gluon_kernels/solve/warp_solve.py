@@ -9,12 +9,14 @@ It either loads L, or factors A itself and never stores the factor. Then:
 Where B has many columns and the batch is small, several warps factor the same matrices and share out the columns.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from gluon_kernels.factor.warp_local import is_exact, load_triangle, transposed
+from gluon_kernels.factor.warp_local import Members, is_exact, load_triangle, transposed
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.tile.pivots import NO_FAILURE, factor_block_column, failing_minor
@@ -26,32 +28,40 @@ from gluon_kernels.tile.substitution import diagonal_reciprocals, substitute
 ENOUGH_WARPS = 1024
 
 
+class Task(NamedTuple):
+    """A warp solves for columns `begin` to `end` - 1 of its matrices."""
+
+    members: Members
+    n: gl.tensor
+    begin: gl.tensor
+    end: gl.tensor
+
+
 @gluon.jit
 def sweep(
-    blocks: gl.tuple, reciprocals: gl.tuple, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, task: gl.tuple,
+    blocks: gl.tuple, reciprocals: gl.tuple, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, task: Task,
     COLUMNS: gl.constexpr, UPPER: gl.constexpr,
 ) -> None:  # fmt: skip
     """X := T⁻¹ B in the warp's columns. The blocks are in the order of solving."""
     GROUP: gl.constexpr = blocks[0][0].shape[1]
-    first, batch, n, begin, end = task
     MOVING: gl.constexpr = gl.BlockedLayout([1, 1], [32 // COLUMNS, COLUMNS], [1, 1], [1, 0])  # for either order of B
     lanes, across = indices(32, COLUMNS, MOVING)
-    member = first + lanes // GROUP
+    member = task.members.first + lanes // GROUP
     rows: gl.tuple = ()
     for r in gl.static_range(len(blocks)):
         rows += ((len(blocks) - 1 - r if UPPER else r) * GROUP + lanes % GROUP,)
-    for left in range(begin, end, COLUMNS):
-        live = (member < batch) & (left + across < end)
-        values = [gl.load(entries(B, b, member, own, left + across), live & (own < n), other=0.0) for own in rows]
+    for left in range(task.begin, task.end, COLUMNS):
+        live = (member < task.members.batch) & (left + across < task.end)
+        values = [gl.load(entries(B, b, member, row, left + across), live & (row < task.n), other=0.0) for row in rows]
         values = substitute(blocks, reciprocals, [gl.convert_layout(each, BY_ROW) for each in values], UPPER)
         for r in gl.static_range(len(blocks)):
             where = entries(X, x, member, rows[r], left + across)
-            gl.store(where, gl.convert_layout(values[r], MOVING), live & (rows[r] < n))
+            gl.store(where, gl.convert_layout(values[r], MOVING), live & (rows[r] < task.n))
 
 
 @gluon.jit
 def solve_with(
-    lower: gl.tuple, reciprocals: gl.tuple, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, task: gl.tuple,
+    lower: gl.tuple, reciprocals: gl.tuple, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, task: Task,
     COLUMNS: gl.constexpr,
 ) -> None:  # fmt: skip
     """`lower[c]` is block column c of L, from the diagonal down."""
@@ -108,7 +118,7 @@ def solve_q4(
     follow_previous_launch(PDL)
     warps = gl.cdiv(columns, share)
     first, begin = (gl.program_id(0) // warps).to(gl.int64) * (32 // GROUP), gl.program_id(0) % warps * share
-    blocks = load_triangle(A, a, (first, batch), n, GROUP, BLOCKS)
+    blocks = load_triangle(A, a, Members(first, batch), n, GROUP, BLOCKS)
     if INFO is None:
         lane = gl.arange(0, 32, BY_LANE)
         member = gl.minimum(first + lane // GROUP, batch - 1)
@@ -124,7 +134,7 @@ def solve_q4(
     if B is None:
         gl.store(X + members, logarithm, members < batch)
     else:
-        task = (first, batch, n, begin, gl.minimum(begin + share, columns))
+        task = Task(Members(first, batch), n, begin, gl.minimum(begin + share, columns))
         solve_with(lower, reciprocals, B, b, X, x, task, COLUMNS)
 
 

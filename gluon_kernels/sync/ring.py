@@ -23,6 +23,13 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from gluon_kernels.compat import barrier
 
 
+class Stage(NamedTuple):
+    """The operands of one step's  left @ rightᵀ,  each as a buffer for each of its parts."""
+
+    left: gl.tuple
+    right: gl.tuple
+
+
 @gluon.jit
 def operand_at(buffers: gl.shared_memory_descriptor, first: gl.tensor, PARTS: gl.constexpr) -> gl.tuple:
     """The parts of the operand that starts at buffer `first`."""
@@ -33,10 +40,10 @@ def operand_at(buffers: gl.shared_memory_descriptor, first: gl.tensor, PARTS: gl
 
 
 @gluon.jit
-def stage_of(buffers: gl.shared_memory_descriptor, step: gl.tensor, PARTS: gl.constexpr = 2) -> gl.tuple:
-    """A step's left and right operand, in a ring of 2 x PARTS buffers a stage."""
+def stage_of(buffers: gl.shared_memory_descriptor, step: gl.tensor, PARTS: gl.constexpr = 2) -> Stage:
+    """In a ring of 2 x PARTS buffers a stage."""
     first = step % (buffers.shape[0] // (2 * PARTS)) * (2 * PARTS)
-    return operand_at(buffers, first, PARTS), operand_at(buffers, first + PARTS, PARTS)
+    return Stage(operand_at(buffers, first, PARTS), operand_at(buffers, first + PARTS, PARTS))
 
 
 @gluon.jit

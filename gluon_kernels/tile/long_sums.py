@@ -15,6 +15,8 @@ Both methods here keep whichever number is being rounded small, or keep what the
                          |   a run    |    a run    |
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -22,6 +24,14 @@ BEFORE_RUNS = gl.constexpr(4)  # the first steps, in which most cancellation hap
 SHORT_SUM = gl.constexpr(12)  # steps whose roundings, with the dozen of the pivot loop, stay within the promise
 NEVER = gl.constexpr(-1)
 UNIT = gl.constexpr(2.0**20)  # entries of S A S are under 2²⁸ (see `scales`), and fp8 reaches 448
+
+
+class Runs(NamedTuple):
+    """Steps `start` to `stop` - 1 are cut into runs of `length`."""
+
+    start: gl.tensor
+    stop: gl.tensor
+    length: gl.tensor
 
 
 @gluon.jit
@@ -52,19 +62,18 @@ def plan_runs(n: gl.tensor, begin: gl.tensor, end: gl.tensor, AFTER_RUNS: gl.con
     so a run may have sqrt(n) / 2 steps: that costs half of the promised error.
     """
     start, stop, length = begin + BEFORE_RUNS, end - AFTER_RUNS, (0.5 * gl.sqrt(n.to(gl.float32))).to(gl.int32)
-    return (start, stop, length), gl.where((end > SHORT_SUM) & (start < stop), start, NEVER)
+    return Runs(start, stop, length), gl.where((end > SHORT_SUM) & (start < stop), start, NEVER)
 
 
 @gluon.jit
-def between_runs(total: gl.tensor, leading: gl.shared_memory_descriptor, runs: gl.tuple, step: gl.tensor) -> gl.tensor:
+def between_runs(total: gl.tensor, leading: gl.shared_memory_descriptor, runs: Runs, step: gl.tensor) -> gl.tensor:
     """At the end of a run, add the leading bits back. At the start of one, split them off, which rounds nothing.
 
     An entry too large to split belongs to a row that fails anyway. It stays too large, or becomes NaN.
     """
-    start, stop, _ = runs
-    if step > start:
+    if step > runs.start:
         total += leading.load(total.type.layout).to(gl.float32) * UNIT
-    if step < stop:
+    if step < runs.stop:
         bits = (total * (1 / UNIT)).to(leading.dtype)
         leading.store(bits)
         total -= bits.to(gl.float32) * UNIT
@@ -72,7 +81,6 @@ def between_runs(total: gl.tensor, leading: gl.shared_memory_descriptor, runs: g
 
 
 @gluon.jit
-def end_of_run(runs: gl.tuple, step: gl.tensor) -> gl.tensor:
+def end_of_run(runs: Runs, step: gl.tensor) -> gl.tensor:
     """The next step that needs `between_runs`. After the last run it is `step` itself, which never comes again."""
-    _, stop, length = runs
-    return gl.minimum(step + length, stop)
+    return gl.minimum(step + runs.length, runs.stop)

@@ -134,9 +134,9 @@ def factor_block_column(blocks: gl.tuple, EXACT: gl.constexpr) -> gl.tuple:
         strip: gl.tuple = ()
         for r in gl.static_range(len(blocks)):
             strip += ([column[r] for column in columns],)
-            parts = minus_strip(later[r], partials[r], strip[r], rows, first)
-            upcoming = replaced(upcoming, r, parts[0])
-            later, partials = replaced(later, r, parts[1]), replaced(partials, r, parts[2])
+            new_upcoming, new_later, new_partial = minus_strip(later[r], partials[r], strip[r], rows, first)
+            upcoming = replaced(upcoming, r, new_upcoming)
+            later, partials = replaced(later, r, new_later), replaced(partials, r, new_partial)
         strips += (strip,)
         pivots = with_pivots(pivots, strip_pivots, lane, first)
 
