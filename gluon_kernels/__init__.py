@@ -6,17 +6,26 @@
     solve/      the kernels that solve and multiply
     hopper/     the kernels for sm_90 alone
 
+`compat` hides the differences between Triton releases. `known_products` checks the products on an untried GPU.
+
 Each kernel file ends with a launcher. It takes tensors and numbers and returns a `Launch`, which
 `kernel[(programs,)](**arguments)` runs. Launchers never probe the device or synchronise.
 
-Read in this order. Each line ends in kernels that need only what came before.
+A name in capitals is a pointer to global memory or a compile-time constant. `SOURCE, source` is a pointer and its
+strides. docs/kernels.md has a glossary.
 
-    1. Small matrices    tile/registers, tile/strided, tile/roots, tile/pivots, factor/lane_local, factor/warp_local
-    2. Tensor cores      tile/products, tile/long_sums, factor/scales, tile/cta_pivots, factor/cta_local
-    3. Large matrices    sync/schedule, sync/mailbox, sync/ring, factor/packed, factor/prepare, factor/ryuko_panel
-    4. Updates           factor/quantized, factor/steps, factor/split_update
-    5. Solves            tile/substitution, solve/warp_solve, solve/chains, solve/vector_solve, solve/tile_solve
-    6. Hopper            hopper/warpgroup, hopper/hopper_update, hopper/panel_block, hopper/hopper_panel
+Read in this order. Each group brings in a few shared parts, and then the kernels that use them.
+
+    1. Small matrices    tile/      registers, strided, ragged, roots, pivots
+                         sync/      dependent_launch
+                         factor/    lane_local, warp_local
+    2. Tensor cores      tile/      products, float64_mma, long_sums, cta_pivots
+                         factor/    scales, cta_local
+    3. Large matrices    sync/      schedule, mailbox, ring
+                         factor/    packed, quantized, prepare, ryuko_panel, steps, update_tiles, split_update
+    4. Solves            tile/      substitution, fetch
+                         solve/     warp_solve, chains, vector_solve, tile_solve, tile_product
+    5. Hopper            hopper/    warpgroup, hopper_update, panel_block, hopper_panel, hopper_product
 """
 
 from gluon_kernels.factor.ryuko_panel import ryuko_panel

@@ -3,7 +3,7 @@
     TOTAL := TOTAL ∓ LEFT RIGHTᵀ
 
 Each is one CTA that calls the same device function as the real kernels do, with the same arrangement of warps.
-FORM says how the operands wait in shared memory:
+FORM says how the operands lie in shared memory:
 
     "full"      both parts that `split_into` makes
     "high"      the first of them alone

@@ -18,7 +18,7 @@ from gluon_kernels.compat import barrier, reinterpret
 from gluon_kernels.factor.scales import reciprocal, scale_for
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import admit_next_launch, follow_previous_launch, pdl_options
-from gluon_kernels.tile.cta_pivots import factor_tall, store_roots
+from gluon_kernels.tile.cta_pivots import factor_in_cta, store_roots
 from gluon_kernels.tile.pivots import NO_FAILURE, failing_minor
 from gluon_kernels.tile.products import (
     SWIZZLED,
@@ -120,7 +120,7 @@ def one_q4_128(
             block = minus_stored(upcoming, FACTOR, factor, n, c)
         upcoming = load_block_column(SOURCE, source, n, c + 1)  # prefetch: it arrives during the pivot loop
 
-        finished, tile_pivots = factor_tall(relayout(block, ROWS, False), c)
+        finished, tile_pivots = factor_in_cta(relayout(block, ROWS, False), c)
         pivots = gl.where(rows // TILE == c, tile_pivots * unscale * unscale, pivots)
         if IN_SHARED and (c + 1) * TILE < size:
             split_into((packed.index(2 * c), packed.index(2 * c + 1)), finished)
@@ -142,5 +142,5 @@ def launch_cta_local(operands: Operands, pdl: bool) -> Launch:
     batch, n, _ = operands.source.shape
     options = dict(num_warps=2 if n <= 64 else 4) | pdl_options(pdl)
     if operands.source.dtype == torch.float32 and batch > TWO_AN_SM:
-        options["maxnreg"] = 168  # three CTAs an SM, each a little slower
+        options["maxnreg"] = 168  # few enough registers for three CTAs an SM, each a little slower
     return one_q4_128, batch, operands.arguments() | dict(n=n) | options

@@ -79,7 +79,7 @@ def prepare(
 ) -> None:  # fmt: skip
     """Each warp prepares one tile row of one matrix."""
     follow_previous_launch(PDL)
-    if mailed != 0:
+    if mailed != 0:  # `ryuko_panel` follows
         admit_next_launch(PDL)
     tiles = gl.cdiv(n, TILE)
     tile_row = gl.program_id(0).to(gl.int64)

@@ -15,7 +15,7 @@ BAND = gl.constexpr(16)
 
 @gluon.jit
 def in_bands(down: gl.tensor, across: gl.tensor) -> gl.tuple:
-    """This CTA's matrix, and its tile among `down` x `across`. CTAs walk down bands of columns, to share L2."""
+    """This CTA's matrix, and its tile among `down` x `across`. CTAs go down BAND columns at a time, to share L2."""
     member, task = gl.program_id(0) // (down * across), gl.program_id(0) % (down * across)
     band, task = task // (down * BAND), task % (down * BAND)
     width = gl.minimum(BAND, across - band * BAND)

@@ -35,13 +35,13 @@ class Members(NamedTuple):
 
 @gluon.constexpr_function
 def is_exact(group: int, blocks: int) -> bool:
-    """Whether to divide by roots exactly (see `roots`). Up to n = 32 memory is the limit, so that costs little."""
+    """Whether to divide by roots exactly (see `roots`). Up to n = 32 the kernel is memory-bound, so that is cheap."""
     return group * blocks <= 32
 
 
 @gluon.constexpr_function
 def along_lines(length: int, lines_are_columns: bool, vector: int) -> gl.BlockedLayout:
-    """Coalesced. A lane keeps to neighbouring columns if they are unaligned, so they arrive with one row a lane."""
+    """Coalesced. If the lines are unaligned columns, a lane takes adjacent ones, so they arrive with one row a lane."""
     lanes = length // vector
     lines = lanes if lines_are_columns and vector == 1 else 1
     return gl.BlockedLayout([lines, vector], [32 // lanes, lanes], [1, 1], [1, 0])

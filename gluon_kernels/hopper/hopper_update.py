@@ -90,8 +90,8 @@ def with_step(
 ) -> gl.tensor:  # fmt: skip
     """One subtile's total after the step whose stage starts at buffer `first`.
 
-    Beside the rounding of one fp16 product, the bias of a long sum is small. So for "fast" the tensor cores keep the
-    sum, which is a tenth faster. It starts from zero, and A comes in last.
+    Tensor cores bias a long sum (see `split_product`), but little compared with rounding the operands to fp16. So for
+    "fast" they keep the sum, which is a tenth faster. It then starts from zero, and the epilogue subtracts it from A.
     """
     PARTS: gl.constexpr = parts_for(PRECISION)
     left, right = operand_at(buffers, first + (1 + subtile // 2) * PARTS, PARTS), operand_at(buffers, first, PARTS)
@@ -141,17 +141,8 @@ def consumer(
         if FROM_ZERO:
             total = gl.zeros([SUBTILE, WIDTH], gl.float32, WGMMA)
         else:
-            total = load_scaled(
-                SOURCE,
-                source,
-                SCALES,
-                task.member,
-                task.n,
-                top + subtile * SUBTILE,
-                task.j * TILE,
-                (SUBTILE, WIDTH),
-                WGMMA,
-            )
+            row, column = top + subtile * SUBTILE, task.j * TILE
+            total = load_scaled(SOURCE, source, SCALES, task.member, task.n, row, column, (SUBTILE, WIDTH), WGMMA)
         totals += (total,)
 
     if PRECISION == "full":  # see `long_sums`

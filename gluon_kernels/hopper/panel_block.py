@@ -27,7 +27,7 @@ from gluon_kernels.factor.scales import load_scales
 from gluon_kernels.sync.mailbox import tile_mailbox
 from gluon_kernels.sync.ring import wait_for_copies
 from gluon_kernels.sync.schedule import COUNTER_STRIDE, report
-from gluon_kernels.tile.cta_pivots import factor_tall, store_roots
+from gluon_kernels.tile.cta_pivots import factor_in_cta, store_roots
 from gluon_kernels.tile.pivots import failing_minor, for_solving, solve_rows
 from gluon_kernels.tile.products import SWIZZLED, TILE, minus_product, mma_layout, new_operand, parts_for, split_into
 from gluon_kernels.tile.ragged import or_identity
@@ -86,25 +86,22 @@ def factor_diagonal(
     rows, columns = indices(HEIGHT, TILE, ROWS)
     own = gl.arange(0, HEIGHT, gl.SliceLayout(1, ROWS))
     pivots = gl.full([HEIGHT], 1, gl.float32, gl.SliceLayout(1, ROWS))
-    followed = j * TILE + HEIGHT < size  # blocks below this one wait for its tiles
+    has_readers = j * TILE + HEIGHT < size  # blocks below this one wait for its tiles
     parts = new_operand(gl.float32, HEIGHT, PARTS)
     original = load_scales(scratch.DIAGONAL, member, n, j * TILE + own)
     for c in range(count):
         column = block.index(c).load(ROWS)
         if scratch.DIAGONAL is not None:
             column = with_diagonal_shift(column, original, rows == c * TILE + columns)
-        finished, tile_pivots = factor_tall(column, c)
+        finished, tile_pivots = factor_in_cta(column, c)
         pivots = gl.where(own // TILE == c, tile_pivots, pivots)
-        if followed:
+        if has_readers:
             words = for_solving(finished, tile_pivots).to(gl.uint32, bitcast=True)
-            gl.store(
-                tile_mailbox(scratch.MAIL, member, n, j + c, j + c) + columns * TILE + rows % TILE,
-                words,
-                rows // TILE == c,
-            )
+            box = tile_mailbox(scratch.MAIL, member, n, j + c, j + c)
+            gl.store(box + columns * TILE + rows % TILE, words, rows // TILE == c)  # transposed, for `solve_rows`
         if c + 1 < count:
             split_into(parts, finished)
-            if followed:
+            if has_readers:
                 store_parts(parts, scratch.PACKED, member, n, j, j + c)
         barrier()  # orders every lane's stores before the one lane's arrival
         mbarrier.arrive(stored.index(c))

@@ -20,15 +20,14 @@ def wgmma_layout(operands: gl.dtype) -> gl.NVMMADistributedLayout:
 
 def tma_descriptor(scratch: Scratch) -> TensorDescriptor:
     """Each copy moves 128 rows of one part of a step, swizzled as `new_step_buffers` has them."""
-    width, size = scratch.update_operand.shape[1], scratch.update_operand.element_size()
-    return TensorDescriptor.from_tensor(
-        scratch.update_operand, [WIDTH.value, width], gl.NVMMASharedLayout(width * size, 8 * size)
-    )
+    array = scratch.update_operand
+    width, size = array.shape[1], array.element_size()
+    return TensorDescriptor.from_tensor(array, [WIDTH.value, width], gl.NVMMASharedLayout(width * size, 8 * size))
 
 
 @gluon.jit
 def fence_async_global() -> None:
-    """Orders the stores that this thread has seen before the loads that it then asks of TMA."""
+    """A proxy fence. TMA copies that this thread starts after it see the global stores that the thread has seen."""
     gl.inline_asm_elementwise("fence.proxy.async.global; // $0", "=r", [], gl.int32, False, 1)
 
 

@@ -68,7 +68,7 @@ class Product(NamedTuple):
         return batch * triton.cdiv(height, SIZE.value) * triton.cdiv(width, SIZE.value)
 
     def arguments(self) -> dict[str, Any]:
-        """By the names that the kernels give them. B comes transposed, so that both operands run along the depth."""
+        """By the names that the kernels give them. B comes transposed, so that k is the last axis of both operands."""
         source, C, A, B, scale, part, upper_a, upper_b = self
         results = dict(SOURCE=source, source=None if source is None else source.stride(), C=C, c=C.stride())
         operands = dict(A=A, a=strides_of(A, vectors=True), B=B, b=strides_of(B.mT, vectors=True))

@@ -1,6 +1,6 @@
 """`tile_solve`:  T X = B  in one launch, on tensor cores. For a B of many columns.
 
-Transposed, a link of a chain (see `chains`) is the work of a tile in `ryuko_panel`:
+Transposed, each link of a chain (see `chains`) has the same equation as a tile in `ryuko_panel`:
 
     Xᵀ[i] := (Bᵀ[i] - Σ Xᵀ[k] T[i,k]ᵀ) T[i,i]⁻ᵀ
 

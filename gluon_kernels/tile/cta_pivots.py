@@ -51,7 +51,7 @@ def corner_minus_strip(corner: gl.tuple, beside: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def factor_tall(block: gl.tensor, c: gl.tensor) -> gl.tuple:
+def factor_in_cta(block: gl.tensor, c: gl.tensor) -> gl.tuple:
     """Block column c of L. In warp c, lane k also gets pivot k.
 
     A finished strip and the next strip's 4 x 4 corner are exchanged together, so there is one barrier for four pivots.

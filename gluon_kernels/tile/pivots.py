@@ -13,7 +13,7 @@ The code updates whole blocks; the compiler drops the columns that nothing reads
 Entry (i, j) of L depends only on entries (r, c) of A with c <= r <= i. So whatever lies above the diagonal
 or below row n, NaN included, stays there: it needs no padding, only a select or a mask on the way out.
 
-Every subtraction from an entry rounds it, and 31 roundings of one sign would use up the accuracy promise. So products
+Every subtraction from an entry rounds it, and 31 roundings of one sign would exceed the promised accuracy. So products
 are added up from zero in partial sums, and each of those is subtracted once (see `long_sums`).
 """
 

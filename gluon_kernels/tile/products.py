@@ -1,6 +1,6 @@
 """left rightᵀ on tensor cores, at the accuracy of float32 or of float64, or on prefetch_tile at less.
 
-An operand of 32 columns waits in shared memory as two parts, whose form the dtype chooses:
+An operand of 32 columns lies in shared memory as two parts, whose form the dtype chooses:
 
     float32     high = fp16(tile),  low = fp16(tile - high)         three fp16 products; `scales` keeps them in range
     float64     its first 16 columns,  its last 16 columns          two float64 products
@@ -41,7 +41,7 @@ def new_parts(dtype: gl.constexpr, count: gl.constexpr, height: gl.constexpr) ->
 
 @gluon.jit
 def new_operand(dtype: gl.constexpr, height: gl.constexpr, PARTS: gl.constexpr) -> gl.tuple:
-    """A buffer for each part. As one allocation they would cost more barriers."""
+    """A buffer for each part. If they were one allocation, the compiler would put more barriers between them."""
     buffers: gl.tuple = ()
     for _ in gl.static_range(PARTS):
         buffers += (new_parts(dtype, 1, height).index(0),)
@@ -64,10 +64,11 @@ def split_into(buffers: gl.tuple, tile: gl.tensor) -> None:
 
 @gluon.jit
 def split_product(left: gl.tuple, right: gl.tuple, carry: gl.tensor) -> gl.tensor:
-    """carry + left @ rightᵀ from (high, low) pairs, without low @ lowᵀ, which is under float32's rounding.
+    """carry + left @ rightᵀ from (high, low) pairs, without low @ lowᵀ, which is smaller than float32's rounding.
 
     Tensor cores round their fp16 sums toward zero, and over a long sum that bias grows to hundreds of eps.
-    So a product starts from next to nothing, takes its small terms first, and joins the total in ordinary float32.
+    So each product starts from zero or a tiny `carry`, and takes its small terms first. The caller adds it to the total
+    in ordinary float32.
     """
     layout: gl.constexpr = carry.type.layout
     left_high, left_low = [part.load(gl.DotOperandLayout(0, layout, 2)) for part in left]
@@ -133,7 +134,7 @@ def split_tf32(tile: gl.tensor) -> gl.tuple:
 def unscaled_product(
     left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, start: gl.tensor
 ) -> gl.tensor:
-    """start + left @ rightᵀ, for operands that nothing bounds in advance, as nothing bounds a solution.
+    """start + left @ rightᵀ, for operands such as a solution, whose size is unknown, so no scale fits them into fp16.
 
     TF32 has float32's range, at half the rate of fp16. In float32 `start` must be small, as in `split_product`.
     """

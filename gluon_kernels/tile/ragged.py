@@ -1,4 +1,4 @@
-"""Batches whose members have sizes of their own. SIZES is None for any other, and then none of this is compiled.
+"""Batches whose members have sizes of their own. For any other batch SIZES is None, and none of this is compiled.
 
 Entry (i, j) of L depends on no row below i. So kernels carry whatever lies past a member's size along with the rest,
 and replace it on the way out. A program whose rows are all past the size only writes the identity.

@@ -84,5 +84,5 @@ def as_rows(columns: gl.tuple, GROUP: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def relayout(block: gl.tensor, layout: gl.constexpr, BY_COLUMN: gl.constexpr) -> gl.tensor:
-    """`convert_layout` in one pass. The compiler's own saves shared memory, at the price of eight barriers."""
+    """`convert_layout` in one pass through shared memory. Gluon's own uses less of that, but takes eight barriers."""
     return gl.allocate_shared_memory(block.dtype, block.shape, swizzled(block.dtype, BY_COLUMN), block).load(layout)

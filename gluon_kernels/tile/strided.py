@@ -12,7 +12,11 @@ from triton.experimental.gluon import language as gl
 
 
 class Strides(NamedTuple):
-    """A batch seen as lines, which are rows or columns. The constexpr fields choose the compiled variant."""
+    """A batch seen as lines: the rows of row-major matrices, or the columns of column-major ones.
+
+    The first three fields are the strides between members, lines and a line's elements. The constexpr fields choose
+    the compiled variant.
+    """
 
     member: int
     line: int
@@ -80,7 +84,7 @@ def offsets(strides: Strides, member: gl.tensor, rows: gl.tensor, columns: gl.te
 
 @gluon.jit
 def entries(BASE: gl.tensor, strides: gl.tuple, member: gl.tensor, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
-    """Pointers from torch's three strides, for an operand that is touched too little to deserve compiled variants."""
+    """Pointers from torch's three strides, for an operand that is used too little to be worth compiled variants."""
     return BASE + member.to(gl.int64) * strides[0] + rows.to(gl.int64) * strides[1] + columns.to(gl.int64) * strides[2]
 
 
