@@ -289,6 +289,9 @@ OPERATIONS = {
     "num_warps": lambda: program.warps,
     "arange": lambda start, end, layout: value(np.arange(start, end), "i4"),
     "full": lambda shape, fill, dtype, layout: value(np.full(shape, fill), dtype),
+    "full_like": lambda x, fill, dtype=None: value(np.full(x.shape, fill), dtype or x.dtype),
+    "zeros": lambda shape, dtype, layout: value(np.zeros(shape), dtype),
+    "zeros_like": lambda x: value(np.zeros_like(x)),
     "convert_layout": lambda x, layout, assert_trivial=False: x,
     "SliceLayout": nothing,
     "DotOperandLayout": nothing,
@@ -315,7 +318,6 @@ OPERATIONS = {
 PTX_HELPERS = {
     "load_acquire": lambda pointer: load(pointer, volatile=True),
     "store_relaxed": store,
-    "store_word": store,
     "rough_rsqrt": lambda x: (rsqrt(x).view("u8") >> 32 << 32).view("f8"),
     "follow_previous_launch": nothing,
     "admit_next_launch": nothing,
