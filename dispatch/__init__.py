@@ -1,20 +1,30 @@
 """Batched dense Cholesky for PyTorch. Importing this package neither initialises CUDA nor loads Triton.
 
-                            the factorization       the solves
-    check the call          `factorization`         `solves`
-    find its plan, run it   `execution`             `solve_execution`
-    make a plan, once       `plans`                 `solve_plans`
-    list the launches       `launches`              `solvers`
+    ops/        each operation, from its public function to its launches and derivatives
+    bridge/     sends a call through torch's dispatcher or autograd if it must, and otherwise straight on
+    planning/   finds the call's plan, or chooses a tier and makes one
+    tiers/      what each tier launches for a factorization, a triangular solve and a product
+    runtime/    compiles the launches, and replays them on a call's tensors
 
-Both choose their tier in `selection`, and replay their launches in `runners`.
+`call` has the two types that all of them share. `drop_in` is `install()`, and cli/ is `python -m dispatch`.
 Only the names in `__all__`, and `__version__`, are public. The modules are internal.
 """
 
+import sys
+
 from dispatch.drop_in import install, uninstall
-from dispatch.factorization import cholesky, cholesky_ex, explain
+from dispatch.ops.cholesky import cholesky, cholesky_ex, explain
+from dispatch.ops.cholesky_inverse import cholesky_inverse
+from dispatch.ops.cholesky_solve import cholesky_solve
+from dispatch.ops.logdet import logdet
+from dispatch.ops.solve import solve, solve_ex
+from dispatch.ops.solve_triangular import solve_triangular
 from dispatch.records import Record, last_record, recording
-from dispatch.solves import cholesky_inverse, cholesky_solve, logdet, solve, solve_ex, solve_triangular
 from dispatch.tiers import TierUnavailable, use_tier
+
+# Pickled results of `cholesky_ex` and `solve_ex` from 0.1.0 name these modules.
+sys.modules["dispatch.factorization"] = sys.modules[cholesky.__module__]
+sys.modules["dispatch.solves"] = sys.modules[solve.__module__]
 
 __version__ = "0.2.0.dev0"  # pyproject.toml reads this line
 

@@ -1,4 +1,4 @@
-from dispatch.command_line import main
+from dispatch.cli.command_line import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

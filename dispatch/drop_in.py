@@ -14,26 +14,32 @@ from typing import Any
 
 import torch
 
-from dispatch import plans, records, solve_plans
-from dispatch.checks import DTYPES
-from dispatch.execution import Options, explain_call, factor_in_pieces, pieces, plan_into, plan_new
-from dispatch.internals import unregister
-from dispatch.operators.failures import check_info
-from dispatch.outputs import deliver, may_overlap_itself, overlap, takes_solution
-from dispatch.problem import ALIGNMENT, Placement, placement_of
-from dispatch.program import Results
-from dispatch.selection import Plan, retry_if_due, retry_time
-from dispatch.system import System, View, view_of
+from dispatch import records
+from dispatch.bridge.failures import check_info
+from dispatch.bridge.outputs import deliver, may_overlap_itself, overlap, takes_result
+from dispatch.call import Call, Op
+from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
+from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
+from dispatch.ops.factor import FACTOR
+from dispatch.ops.factor_into import explain_call, factor_in_pieces, pieces, plan_into
+from dispatch.ops.solve_triangular import SOLVE_TRIANGULAR
+from dispatch.planning import execution
+from dispatch.planning.checks import DTYPES
+from dispatch.planning.families import cached, describe
+from dispatch.planning.plans import Plan
+from dispatch.planning.selection import retry_if_due, retry_time, select
+from dispatch.runtime.internals import unregister
+from dispatch.runtime.program import Inputs, Results, Runner
+from dispatch.runtime.runners import Replay
+from dispatch.runtime.view import ALIGNMENT, View
 from dispatch.tiers import pinned_tier
-from dispatch.torch_tier import torchs_own
+from dispatch.tiers.torch_tier import torchs_own
 
 Tensor = torch.Tensor
-Fields = tuple[Any, ...]  # of a `View`
 # None for a call that only torch can answer, or refuse. Torch's own kernel serves a plan of the torch tier too, so that
 # plan's runner is never run. It is left as `select` made it, since it knows when a faster tier is due another try.
 Planned = Plan | None
-Key = tuple[str, Fields, Fields | None, tuple[bool, ...]]  # the operation, its matrix, B and its options
-Call = tuple[Key | None, tuple[Tensor, ...]]  # and a runner's inputs
+Request = tuple[Op, Inputs, tuple[Any, ...]]  # as `execution.run` takes them
 
 _library: torch.library.Library | None = None
 _lock = threading.Lock()
@@ -58,46 +64,38 @@ def uninstall() -> None:
             _library = None
 
 
-def is_system(matrix: View, B: View, left: bool) -> bool:
-    """Whether kernels could take these. The matrix stands for B where there is none."""
-    if len(matrix.shape) < 2 or len(B.shape) < 2 or 0 in (*matrix.shape, *B.shape):
-        return False
+def new_result(call: Call) -> View | None:
+    """Laid out as torch would. None for a call that kernels cannot take."""
+    matrix, B = call.matrix, call.inputs[-1] or call.matrix
+    if matrix.dim() < 2 or B.dim() < 2 or 0 in (*matrix.shape, *B.shape):
+        return None
+    rows = B.shape[-1 if call.op.columns_along(*call.options) == -2 else -2]
     batches = zip(matrix.shape[-3::-1], B.shape[-3::-1], strict=False)
-    return (
-        matrix.shape[-2] == matrix.shape[-1] == B.shape[-2 if left else -1]
+    is_system = (
+        matrix.shape[-2] == matrix.shape[-1] == rows
         and B.dtype == matrix.dtype in DTYPES
         and B.device == matrix.device
         and all(one == other or 1 in (one, other) for one, other in batches)
     )
+    return call.by_columns().out if is_system else None
 
 
-def by_columns(shape: Sequence[int]) -> Placement:
-    return torch.empty((*shape[:-2], shape[-1], shape[-2]), device="meta").mT.stride(), 0
+result_for = cached(new_result)
 
 
-@functools.lru_cache(maxsize=1024)
-def shape_for(op: str, first: Fields, second: Fields | None, options: tuple[bool, ...]) -> torch.Size | None:
-    """Of the result. None for a call that only torch can answer, or refuse."""
-    matrix, B = View(*first), None if second is None else View(*second)
-    system = System(op, matrix, B, None, options, None)
-    if not is_system(matrix, B or matrix, system.left):
+@cached
+def plan_for(call: Call) -> Planned:
+    """For new results."""
+    if (out := new_result(call)) is None:
         return None
-    return matrix.shape if B is None else solve_plans.shape_of(system)
+    record, run = plan = select(call._replace(out=out))
+    if record.tier == "torch" or isinstance(run, Replay):
+        return plan
+    return Plan(record, functools.partial(run_into_new, run, out.shape, out.strides))
 
 
-@functools.lru_cache(maxsize=1024)
-def plan_for(op: str, first: Fields, second: Fields | None, options: tuple[bool, ...], tier: str | None) -> Planned:
-    """For new results. Its runner takes the inputs alone."""
-    if (shape := shape_for(op, first, second, options)) is None:
-        return None
-    out, rest = by_columns(shape), (None, None) if op == "cholesky_ex" else ()
-    if op == "cholesky_ex":
-        record, run = plans.plan_for(op, *first[:3], first[3:], out, *options, "full", tier)
-    else:
-        record, run = solve_plans.plan_for(op, first, second, out, options, tier)
-    if record.tier == "torch":
-        return Plan(record, run)
-    return Plan(record, lambda *inputs: run(*inputs, inputs[0].new_empty_strided(shape, out[0]), *rest))
+def run_into_new(run: Runner, shape: Sequence[int], strides: Sequence[int], inputs: Inputs) -> Results:
+    return run(inputs, inputs[0].new_empty_strided(shape, strides))
 
 
 def fits(out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
@@ -105,74 +103,79 @@ def fits(out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.de
     return out.dtype == dtype and out.device == device and (out.shape == shape or out.numel() == 0)
 
 
-def plan_for_outs(key: Key, inputs: tuple[Tensor, ...], out: Tensor, *info: Tensor) -> Planned:
-    """Its runner takes the inputs and then these outs, and needs a temporary result only where a direct call does.
+def plan_for_outs(request: Request, wraps: bool, out: Tensor, *info: Tensor) -> Planned:
+    """Its runner takes these outs, and needs a temporary result only where a direct call does.
 
     It leaves their version counters alone, since torch's layer above this one counts the write.
     """
-    (op, _, _, options), shape, matrix, tier = key, shape_for(*key), inputs[0], pinned_tier(None)
-    if shape is None or not fits(out, shape, matrix.dtype, matrix.device):
+    op, inputs, options = request
+    key = op, options, None, *map(describe, inputs)
+    if (new := result_for(*key)) is None or not fits(out, new.shape, new.dtype, new.device):
         return None
-    if info and not fits(info[0], shape[:-2], torch.int32, matrix.device):
+    if info and not fits(info[0], new.shape[:-2], torch.int32, new.device):
         return None
-    if out.shape != shape:
-        if op == "cholesky_solve":  # torch's wrapper lays out an empty `out`, and not by columns
+    if out.shape != new.shape:
+        if wraps:  # torch's wrapper lays out an empty `out`, and not by columns
             return None
-        if (plan := plan_for(*key, tier)) is None or plan.record.tier == "torch":
+        if (plan := plan_for(*key)) is None or plan.record.tier == "torch":
             return plan
-        out.resize_(shape).as_strided_(shape, by_columns(shape)[0])
+        out.resize_(new.shape).as_strided_(new.shape, new.strides)
     if not out.is_neg() and (out.is_contiguous() or not may_overlap_itself(out)):
-        if op == "cholesky_ex":
-            return plan_to_factor(matrix, out, (op, options[0], "full", tier))
-        if takes_solution(matrix, inputs[1] if len(inputs) > 1 else None, out):
-            return solve_plans.plan_for(op, key[1], key[2], placement_of(out), options, tier)
-    plan = plan_for(*key, tier)
+        if info:
+            return plan_to_factor(inputs[0], out, options)
+        if takes_result(inputs, out):
+            return execution.plan_for(op, options, describe(out), *key[3:])
+    plan = plan_for(*key)
     assert plan is not None
     if plan.record.tier == "torch":
         return plan
-    return Plan(plan.record, lambda *_: tuple(map(deliver, plan.run(*inputs), (out, *info))))
+    return Plan(plan.record, lambda inputs, *outs: tuple(map(deliver, plan.run(inputs), outs)))
 
 
-def plan_to_factor(A: Tensor, L: Tensor, options: Options) -> Plan:
+def plan_to_factor(A: Tensor, L: Tensor, options: Any) -> Plan:
     """Like torch, and unlike a direct call, it takes an `info` that lies anywhere."""
-    in_pieces = functools.partial(factor_in_pieces, options=options)
+    in_pieces = functools.partial(factor_in_pieces, options)
     record, factor = plan_into(A, None, L, options) or (explain_call(A, None, L, options), in_pieces)
     if record.tier == "torch":
         if factor is in_pieces:
-            factor = min((plan_new(A[cut], None, options).run for cut in pieces(A, L)), key=retry_time)
+            factor = min(
+                (execution.plan(FACTOR, piece, options).run for _, piece in pieces(A, None, L)), key=retry_time
+            )
         return Plan(record, factor)
 
-    def run(A: Tensor, L: Tensor, info: Tensor) -> Results:
+    def run(inputs: Inputs, L: Tensor, info: Tensor) -> Results:
         if info.shape != (batch := A.shape[:-2]):
             info.resize_(batch)
         shared = overlap(L, info, may_coincide=False) or (A is not L and overlap(A, info, may_coincide=False))
         if shared or not info.is_contiguous() or info.data_ptr() % ALIGNMENT:
-            return L, info.copy_(factor(A, L, None, None)[1])
-        return factor(A, L, info, None)
+            return L, info.copy_(factor(inputs, L)[1])
+        return factor(inputs, L, info)
 
     return Plan(record, run)
 
 
-def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Call:
-    return ("cholesky_ex", view_of(A), None, (upper,)), (A,)
+def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Request:
+    return FACTOR, (A, None), ("cholesky_ex", upper, "full", pinned_tier(None))
 
 
-def solve_triangular(T: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Call:
+def solve_triangular(
+    T: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Request | None:
     if T.is_neg() or B.is_neg():  # this operator alone is handed lazily negated views
-        return None, ()
-    return ("solve_triangular", view_of(T), view_of(B), (upper, left, unitriangular)), (T, B)
+        return None
+    return SOLVE_TRIANGULAR, (T, B), (upper, left, unitriangular, pinned_tier(None))
 
 
-def cholesky_solve(B: Tensor, L: Tensor, upper: bool = False) -> Call:
-    return ("cholesky_solve", view_of(L), view_of(B), (upper,)), (L, B)
+def cholesky_solve(B: Tensor, L: Tensor, upper: bool = False) -> Request:
+    return CHOLESKY_SOLVE, (L, B), (upper, pinned_tier(None))
 
 
-def cholesky_inverse(L: Tensor, upper: bool = False) -> Call:
-    return ("cholesky_inverse", view_of(L), None, (upper,)), (L,)
+def cholesky_inverse(L: Tensor, upper: bool = False) -> Request:
+    return CHOLESKY_INVERSE, (L,), (upper, pinned_tier(None))
 
 
 # Each overload, the function that reads its arguments, and the names of its `out` arguments.
-OVERLOADS: list[tuple[str, Callable[..., Call], tuple[str, ...]]] = [
+OVERLOADS: list[tuple[str, Callable[..., Request | None], tuple[str, ...]]] = [
     ("linalg_cholesky_ex", cholesky_ex, ()),  # `linalg_cholesky` ends here
     ("linalg_cholesky_ex.L", cholesky_ex, ("L", "info")),  # and `linalg_cholesky.out` here, with an empty `info`
     ("linalg_solve_triangular", solve_triangular, ()),
@@ -197,14 +200,18 @@ def replace_operators(dispatch_key: str) -> torch.library.Library:
 
 
 def replacement(
-    original: Any, read: Callable[..., Call], out_names: tuple[str, ...], wraps: bool
+    original: Any, read: Callable[..., Request | None], out_names: tuple[str, ...], wraps: bool
 ) -> Callable[..., Any]:
     def kernel(keyset: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
         outs = {name: options.pop(name) for name in out_names} if out_names else {}
-        key, inputs = (None, ()) if torchs_own.active else read(*arguments, **options)
         plan = None
-        if key is not None:
-            plan = plan_for_outs(key, inputs, *outs.values()) if outs else plan_for(*key, pinned_tier(None))
+        if request := None if torchs_own.active else read(*arguments, **options):
+            op, inputs, ours = request
+            plan = (
+                plan_for_outs(request, wraps, *outs.values())
+                if outs
+                else plan_for(op, ours, None, *map(describe, inputs))
+            )
         if plan is None and wraps:  # torch deals with `out`, and the solve itself still runs here
             return original.call_boxed(keyset, *arguments, **options, **outs)
         if plan is None or plan.record.tier == "torch":
@@ -213,7 +220,7 @@ def replacement(
                 retry_if_due(plan.run)  # as the plan's runner would have
             return torchs_own(original.call_boxed, keyset, *arguments, **options, **outs)
 
-        results = plan.run(*inputs, *outs.values()) if outs else plan.run(*inputs)
+        results = plan.run(inputs, *outs.values())
         records.write(plan.record)
         if options.get("check_errors"):
             check_info("cholesky_ex", results[1])

@@ -12,15 +12,19 @@ import pytest
 import torch
 
 import dispatch
-from dispatch import capabilities, configs, drop_in, plans, precision, runners, selection, solve_plans, tuning
-from dispatch.capabilities import Capabilities
-from dispatch.configs import GluonConfig, SolveConfig, TritonConfig
-from dispatch.precision import Least, Thresholds
+from dispatch import drop_in
+from dispatch.planning import families, selection
+from dispatch.runtime import capabilities
+from dispatch.runtime.capabilities import Capabilities
+from dispatch.tiers import tuning
+from dispatch.tiers.configs import GluonConfig, SolveConfig, TritonConfig
+from dispatch.tiers.precision import AT_ANY_SIZE
 from tools import matrices
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 SM = capabilities.of_device(DEVICE).sm if GPU else 90
+H100 = Capabilities("cuda", "sm_90", triton=(3, 6))
 ROOT = Path(__file__).parents[1]
 
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -34,9 +38,7 @@ def require_memory(gibibytes):
 
 
 def clear_caches():
-    plans.plan_for.cache_clear()
-    solve_plans.plan_for.cache_clear()
-    drop_in.plan_for.cache_clear()
+    families.forget_plans()
     selection.warn_once.cache_clear()
     tuning.entries_for.cache_clear()
 
@@ -49,6 +51,12 @@ def normal(*shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
+def with_configs(*configs):
+    """Plan with these in place of the tuned or default ones, and otherwise as before."""
+    setup = selection.setup_for(DEVICE)
+    return selection.assuming(setup._replace(configs=(*configs, *setup.configs)))
+
+
 @contextmanager
 def running(tier, config=None):
     """Pin a tier, and optionally its numbers. With no GPU, Gluon runs on the stand-in as if on an H100."""
@@ -56,21 +64,12 @@ def running(tier, config=None):
         pytest.skip("the Gluon tier needs an NVIDIA GPU of sm_80 or newer")
     with ExitStack() as stack:
         if tier == "gluon" and not GPU:
-            from tests import gluon_on_cpu
+            from tests.harness import gluon_on_cpu
 
-            h100 = Capabilities("cuda", "sm_90", triton=(3, 6))
-            stack.enter_context(mock.patch.object(capabilities, "of_device", lambda device: h100))
-            stack.enter_context(mock.patch.object(runners, "native_runner", runners.interpreted_runner))
+            stack.enter_context(selection.assuming(selection.setup_for(DEVICE)._replace(device=H100, emulated=True)))
             stack.enter_context(mock.patch.object(gluon_on_cpu.GluonJITFunction, "run", gluon_on_cpu.run))
-        if isinstance(config, SolveConfig):
-            stack.enter_context(mock.patch.object(configs, "solve_config", lambda: config))
-        elif config is not None:
-            tuned = tuning.config_for
-
-            def chosen(name, *rest):
-                return config if name == tier else tuned(name, *rest)
-
-            stack.enter_context(mock.patch.object(tuning, "config_for", chosen))
+        if config is not None:
+            stack.enter_context(with_configs(config))
         clear_caches()
         stack.callback(clear_caches)
         records = stack.enter_context(dispatch.recording())
@@ -80,12 +79,9 @@ def running(tier, config=None):
         assert {record.tier for record in records} == {tier}
 
 
-@contextmanager
 def reduced_at_any_size():
     """Cheaper arithmetic wherever the kernels have it, and not just where it pays."""
-    thresholds = Thresholds(Least(129), Least(33), Least(129), 1, 1, 1, 0)
-    with mock.patch.object(precision, "thresholds", lambda: thresholds):
-        yield
+    return with_configs(AT_ANY_SIZE)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import math
 import re
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,23 @@ from rich.table import Table
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import dispatch
-from dispatch.precision import PRECISIONS
-from dispatch.probe import versions
+from dispatch.cli.probe import versions
 from dispatch.tiers import TIERS
+from dispatch.tiers.precision import PRECISIONS
 from tools.matrices import spd
 from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, copy_bound, measure, sweep
+from tools.new_shapes import Job, measure_job, new_shape_jobs
 from tools.steps import Step, measure_step, refined_solves, single_solves, whole_steps
 from tools.timing import ceilings, default_device, host_microseconds
 
 REPORT_VERSION = 1
 SUITES = {"grid": GRID, "users": USERS, "edges": EDGES, "tiny": TINY}
-STEP_SUITES = {"steps": whole_steps, "solves": single_solves, "refined": refined_solves}
+STEP_SUITES: dict[str, Callable[[torch.dtype], Sequence[Step | Job]]] = {
+    "steps": whole_steps,
+    "solves": single_solves,
+    "refined": refined_solves,
+    "new-shapes": new_shape_jobs,
+}
 
 
 def parse_shape(text: str) -> Shape:
@@ -57,13 +63,15 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def benchmark(
-    shapes: Sequence[Shape | Step], dtype_name: str, tier: str | None, layout: str, precision: str = "full"
+    shapes: Sequence[Shape | Step | Job], dtype_name: str, tier: str | None, layout: str, precision: str = "full"
 ) -> dict[str, Any]:
     device, dtype = default_device(), getattr(torch, dtype_name)
     progress = track(shapes, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False)
     rows = [
         measure_step(shape, dtype, device, tier)
         if isinstance(shape, Step)
+        else measure_job(shape, dtype, device, tier)
+        if isinstance(shape, Job)
         else measure(shape, dtype, device, tier, layout, precision)
         for shape in progress
     ]
@@ -142,7 +150,7 @@ def main(arguments: list[str] | None = None) -> int:
     if not options.shape and not torch.cuda.is_available():
         parser.error("the suites are sized for a GPU, and there is none. Name a small shape, like --shape 64x256.")
     dtype = getattr(torch, options.dtype)
-    suites: dict[str, Sequence[Shape | Step]] = {**SUITES, "copy": copy_bound(dtype)}
+    suites: dict[str, Sequence[Shape | Step | Job]] = {**SUITES, "copy": copy_bound(dtype)}
     suites |= {name: steps(dtype) for name, steps in STEP_SUITES.items()}
     shapes = options.shape or (suites[options.suite or "grid"] if options.sweep is None else sweep(options.sweep))
     try:

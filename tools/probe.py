@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dispatch.command_line import main
+from dispatch.cli.command_line import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

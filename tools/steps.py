@@ -14,6 +14,7 @@ Tensor = torch.Tensor
 
 # torch under this library's names. Its own `solve` would not use the symmetry.
 TORCH = SimpleNamespace(
+    cholesky=torch.linalg.cholesky,
     cholesky_ex=torch.linalg.cholesky_ex,
     cholesky_solve=torch.cholesky_solve,
     cholesky_inverse=torch.cholesky_inverse,

@@ -14,15 +14,17 @@ from rich.progress import track
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dispatch import capabilities, tuning
-from dispatch.attempts import TierFailure
-from dispatch.capabilities import Capabilities
-from dispatch.configs import CONFIGS, Config, default_config
-from dispatch.plans import make_plan, program_for
-from dispatch.probe import versions
-from dispatch.problem import Problem, plain_problem
-from dispatch.routes import ROUTES
-from dispatch.tuning import Entry, Span
+from dispatch.call import Call
+from dispatch.cli.probe import versions
+from dispatch.ops.factor import plain_factor
+from dispatch.planning.plans import make_plan, program_for
+from dispatch.planning.routes import ROUTES
+from dispatch.runtime import capabilities
+from dispatch.runtime.attempts import TierFailure
+from dispatch.runtime.capabilities import Capabilities
+from dispatch.tiers import tuning
+from dispatch.tiers.configs import CONFIGS, Config, Setup, default_config
+from dispatch.tiers.tuning import Entry, Span
 from tools.matrices import error, promised_error, spd
 from tools.timing import default_device, microseconds, timing_inputs
 
@@ -64,29 +66,30 @@ def descend(start: Config, cost: Callable[[Config], float]) -> Config:
     return best
 
 
-def cost_of(tier: str, problem: Problem, device: Capabilities) -> Callable[[Config], float]:
+def cost_of(tier: str, call: Call, device: Capabilities) -> Callable[[Config], float]:
     """A configuration's time, or infinity if it does not load or breaks the accuracy promise."""
-    inputs = timing_inputs(problem.batch, problem.n, problem.dtype, problem.device)
-    hard = spd("rbf", problem.batch, problem.n, problem.dtype, device=problem.device)
+    (batch, n, _), dtype, where = call.matrix.shape, call.matrix.dtype, call.matrix.device
+    inputs = timing_inputs(batch, n, dtype, where)
+    hard = spd("rbf", batch, n, dtype, device=where)
     bound = promised_error(hard, error(hard, torch.linalg.cholesky_ex(hard).L))
     known: dict[str, float] = {}
 
     def measure(config: Config) -> float:
         try:
-            plan = make_plan(tier, problem, device, config)
+            plan = make_plan(tier, call, Setup(device, (config,)))
         except TierFailure as failure:
             return reject(config, str(failure))
-        if not (found := error(hard, plan.run(hard, None, None, None)[0])) <= bound:
+        if not (found := error(hard, plan.run((hard, None))[0])) <= bound:
             return reject(config, f"E is {found:.1f}, above the promised {bound:.1f}")
-        return microseconds(lambda A: plan.run(A, None, None, None), inputs, 5)
+        return microseconds(lambda A: plan.run((A, None)), inputs, 5)
 
     def reject(config: Config, reason: str) -> float:
-        print(f"{problem.batch}x{problem.n}: rejected {config}: {reason}", file=sys.stderr)
+        print(f"{batch}x{n}: rejected {config}: {reason}", file=sys.stderr)
         return float("inf")
 
     def cost(config: Config) -> float:
         """Configurations that give the same launches are timed once."""
-        launches = program_for(tier, problem, device, config).launches
+        launches = program_for(tier, call, Setup(device, (config,))).launches
         key = str(
             [(kernel.__name__, [v for v in given.values() if isinstance(v, int)]) for kernel, _, given in launches]
         )
@@ -109,9 +112,9 @@ def tune(
     todo = list(cells(dtype, largest_input))
     for batches, orders, batch, n in track(todo, f"{tier} {name}", console=console, auto_refresh=False):
         # A second, smaller sample keeps a choice that suits only the top of a range out of the table.
-        problems = [plain_problem(*shape, dtype, where) for shape in ((batch, n), (batches[0], max(132, n * 3 // 4)))]
-        cost = mean_cost([cost_of(tier, problem, device) for problem in problems])
-        default = default_config(tier, problems[0], device)
+        calls = [plain_factor(*shape, dtype, where) for shape in ((batch, n), (batches[0], max(132, n * 3 // 4)))]
+        cost = mean_cost([cost_of(tier, call, device) for call in calls])
+        default = default_config(tier, dtype, device)
         best = descend(default, cost)
         if cost(best) == float("inf"):
             raise SystemExit(f"No configuration works at {batch}x{n}, so no table was written. Run tools/probe.py.")
@@ -138,7 +141,7 @@ def main(arguments: list[str] | None = None) -> int:
         (tier, dtype)
         for tier in ([options.tier] if options.tier else CONFIGS)
         for dtype in (torch.float32, torch.float64)
-        if ROUTES[tier].first_unmet(plain_problem(1, 1, dtype, where), device) is None
+        if ROUTES[tier].first_unmet(plain_factor(1, 1, dtype, where), device) is None
     ]
     if not kinds or device.interpreted:
         parser.error("no GPU tier can run here, so there is nothing to time. tools/probe.py says why.")

@@ -25,7 +25,7 @@ SHIFT = gl.constexpr(1 / 64)
 def quantized_for(source: torch.Tensor, tiles: int, precision: str) -> torch.Tensor:
     dtype, blocks = torch.float16 if precision == "fast" else torch.float8_e4m3fn, (tiles - 1) // BLOCK.value
     heights = sum(tiles - BLOCK.value * (block + 1) for block in range(blocks))
-    return source.new_empty(len(source) * heights * dtype.itemsize * TILE.value, 128 // dtype.itemsize, dtype=dtype)
+    return source.new_empty(source.shape[0] * heights * dtype.itemsize * TILE.value, 128 // dtype.itemsize, dtype=dtype)
 
 
 @gluon.constexpr_function

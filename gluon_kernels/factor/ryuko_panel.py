@@ -319,7 +319,7 @@ def ryuko_panel(
         store_below(FACTOR, factor, SIZES, task, l_ij, parts, unscale)
 
 
-def launch_panel(operands: Operands, scratch: Scratch, columns: range, interleaved: int, pdl: bool) -> Launch:
+def launch_panel(operands: Operands, scratch: Scratch, columns: slice, interleaved: int, pdl: bool) -> Launch:
     """Factor `columns`, which start at a multiple of 32, and every row below them."""
     batch, n, _ = operands.source.shape
     first, last, tiles = (triton.cdiv(edge, TILE.value) for edge in (columns.start, columns.stop, n))

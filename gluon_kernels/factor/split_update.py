@@ -89,6 +89,6 @@ def split_update(
         store_unscaled(FACTOR, factor, SCALES, member, n, i * TILE, j * TILE, tile)
 
 
-def launch_split_update(operands: Operands, scratch: Scratch, finished: range, columns: range, pdl: bool) -> Launch:
+def launch_split_update(operands: Operands, scratch: Scratch, finished: slice, columns: slice, pdl: bool) -> Launch:
     programs, arguments = tile_update(operands, scratch, finished, columns, SIZE.value, SIZE.value)
     return split_update, programs, arguments | pdl_options(pdl) | dict(num_warps=8)

@@ -30,14 +30,14 @@ def locate_tile(n: gl.tensor, first: gl.tensor, last: gl.tensor, HEIGHT: gl.cons
 
 
 def tile_update(
-    operands: Operands, scratch: Scratch, finished: range, columns: range, height: int, width: int
+    operands: Operands, scratch: Scratch, finished: slice, columns: slice, height: int, width: int
 ) -> tuple[int, dict[str, Any]]:
     """The programs and arguments that subtract the `finished` columns from `columns`."""
-    batch, n, _ = operands.source.shape
-    assert columns.stop == n or len(columns) % width == 0, "a tile would reach into columns that are not its own"
+    (batch, n, _), count = operands.source.shape, columns.stop - columns.start
+    assert columns.stop == n or count % width == 0, "a tile would reach into columns that are not its own"
     assert finished.start % 128 == finished.stop % 128 == 0, "a step of reduced precision would be partial"
     start, first, last = (triton.cdiv(edge, TILE.value) for edge in (finished.start, columns.start, columns.stop))
     matrices = {name: value for name, value in operands.arguments().items() if name != "INFO"}
-    programs = batch * triton.cdiv(n - columns.start, height) * triton.cdiv(len(columns), width)
+    programs = batch * triton.cdiv(n - columns.start, height) * triton.cdiv(count, width)
     parts = dict(L21=scratch.update_operand, PRECISION=scratch.PRECISION)
     return programs, matrices | parts | dict(SCALES=scratch.SCALES, n=n, start=start, first=first, last=last)

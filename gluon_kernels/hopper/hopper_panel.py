@@ -215,7 +215,7 @@ def hopper_panel(
     invalidate(stored)
 
 
-def launch_hopper_panel(operands: Operands, scratch: Scratch, columns: range, interleaved: int, square: int) -> Launch:
+def launch_hopper_panel(operands: Operands, scratch: Scratch, columns: slice, interleaved: int, square: int) -> Launch:
     """Factor `columns`, which start at a multiple of 128, and every row below them."""
     batch, n, _ = operands.source.shape
     first, last = (triton.cdiv(edge, TILE.value) for edge in (columns.start, columns.stop))

@@ -193,7 +193,7 @@ def hopper_update(
         )
 
 
-def launch_hopper_update(operands: Operands, scratch: Scratch, finished: range, columns: range, height: int) -> Launch:
+def launch_hopper_update(operands: Operands, scratch: Scratch, finished: slice, columns: slice, height: int) -> Launch:
     """In tiles of 128 columns and `height` rows, which is 128 or 256."""
     programs, arguments = tile_update(operands, scratch, finished, columns, height, WIDTH.value)
     variant = dict(L21=tma_descriptor(scratch), HEIGHT=height, num_warps=4)

@@ -28,15 +28,16 @@ CLEARED = gl.constexpr(1024)  # words for each program of `clear_flags`
 class Flags:
     """Scratch that is zero when a call starts. All the call's launches take theirs from one array."""
 
-    def __init__(self) -> None:
-        self.words = torch.empty(0, dtype=torch.int32, device="meta")
+    def __init__(self, like: torch.Tensor) -> None:
+        self.words = like.new_empty(0, dtype=torch.int32)
 
     def take(self, count: int) -> torch.Tensor:
-        used = len(self.words)
-        return self.words.resize_(used + HEADER.value * (1 + triton.cdiv(count, HEADER.value)))[used:]
+        used = self.words.numel()
+        self.words = self.words.resize_(used + HEADER.value * (1 + triton.cdiv(count, HEADER.value)))
+        return self.words[used:]
 
     def launch_clear(self, pdl: bool) -> list[Launch]:
-        count = len(self.words)
+        count = self.words.numel()
         arguments = dict(FLAGS=self.words, count=count, num_warps=4) | pdl_options(pdl)
         return [(clear_flags, triton.cdiv(count, CLEARED.value), arguments)] if count else []
 

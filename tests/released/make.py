@@ -1,8 +1,10 @@
-"""Save what a release's users may have kept, for tests/test_release.py. The saved files are never made again.
+"""Save what a release's users may have kept, for tests/project/test_release.py. The saved files are never made again.
 
 Run it from a checkout of the release, with no GPU, on the oldest torch that the project supports:
 
     TRITON_INTERPRET=1 PYTHONPATH=. python THIS_FILE FOLDER
+
+It and `surface.py` import internal modules. For the layout of 0.1.0, take both files from commit 6c7b613.
 """
 
 import inspect
@@ -18,7 +20,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import dispatch
-from dispatch import configs, tuning
+from dispatch.tiers import configs, tuning
 from tests.support import reduced_at_any_size, running
 
 

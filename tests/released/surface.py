@@ -15,7 +15,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import dispatch
-from dispatch import capabilities, command_line
+from dispatch.cli import command_line
+from dispatch.planning import selection
+from dispatch.runtime import capabilities
+from dispatch.tiers.configs import Setup
 from tests.support import python
 from tools import bench, steps, tune
 
@@ -23,9 +26,9 @@ COMMANDS = {"python -m dispatch": command_line.main, "tools/bench.py": bench.mai
 
 # The whole probe takes minutes, and one kernel has all the keys.
 PROBE_OF_ONE_KERNEL = """
-from dispatch import command_line, probe
+from dispatch.cli import command_line, probe
 every = probe.one_of_each
-probe.one_of_each = lambda *place: [next(iter(every(*place)))]
+probe.one_of_each = lambda *place: [next(each for each in every(*place) if each.call.op.name == "cholesky")]
 raise SystemExit(command_line.main(["--arch", "sm_90", "--json"]))
 """
 
@@ -126,7 +129,7 @@ def orders_with_a_factor(arch):
     # The members of A, those of B, and B's columns. `refined_solve` looks at the columns that each matrix serves.
     systems = [(2, 2, 0), (2, 2, 1), (2, 2, 2), (1, 2, 1), (2, 2, 4), (2, 2, 5), (2, 2, 8), (2, 2, 9), (0, 0, 1)]
     calls = [("logdet", 2, 0, 0), ("solve", 2, 2, 1), *(("refined_solve", *system) for system in systems)]
-    with mock.patch.object(capabilities, "of_device", lambda _: device), FakeTensorMode():
+    with selection.assuming(Setup(device)), FakeTensorMode():
         return {
             f"{name} {dtype} {sizes}": [n for n in ORDERS if returns_factor(name, dtype, n, *sizes)]
             for name, *sizes in calls

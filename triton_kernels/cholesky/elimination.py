@@ -18,7 +18,7 @@ from triton_kernels.cholesky.rounding import over_root, root_of
 from triton_kernels.cholesky.strided import pointers
 
 # From 3.7 Triton gives each lane a column of what it loads. The tile is symmetric, so turning it changes only that.
-TURNED = tl.constexpr(not triton.__version__.startswith("3.6."))
+TRANSPOSED = tl.constexpr(not triton.__version__.startswith("3.6."))
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def eliminate(
     member, rows, across = (tl.program_id(0) // groups).to(tl.int64), index[:, None], index[None, :]
     lower = pointers(A, a, member, tl.maximum(rows, across), tl.minimum(rows, across))
     tile = tl.load(lower, (rows < n) & (across < n), other=0.0)
-    if TURNED:
+    if TRANSPOSED:
         tile = tl.trans(tile)
     if B is not None:
         own = (tl.program_id(0) % groups).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]

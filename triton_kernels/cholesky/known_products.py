@@ -29,7 +29,7 @@ def known_dot(
 
 
 def launch_dot(dtype: torch.dtype, arithmetic: str, size: int) -> Launch:
-    """On meta tensors. `arithmetic` is `tl.dot`'s precision, or "fp16" for the product of the shadow."""
+    """On meta tensors. `arithmetic` is `tl.dot`'s precision, or "fp16" for the product of the quantized copy."""
     operands, depth = (torch.float16, 64) if arithmetic == "fp16" else (dtype, 128 // dtype.itemsize)
     left, right = (torch.empty(size, depth, dtype=operands, device="meta") for _ in range(2))
     matrices = dict(LEFT=left, RIGHT=right, TOTAL=torch.empty(size, size, dtype=dtype, device="meta"))

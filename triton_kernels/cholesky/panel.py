@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.quantized import Quantized, store_quantized
 from triton_kernels.cholesky.ragged import BAD_SIZE, or_identity, size_of
 from triton_kernels.cholesky.rounding import over_root, root_of
-from triton_kernels.cholesky.shadow import Shadow, store_shadow
 from triton_kernels.cholesky.strided import load_columns, pointers, store_columns
 
 WIDTH = tl.constexpr(32)
@@ -74,7 +74,7 @@ def factor_block(
 
 @triton.jit(do_not_specialize=["first"])
 def solve_below(
-    SOURCE: tl.tensor, source: tl.tuple, FACTOR: tl.tensor, factor: tl.tuple, SIZES: tl.tensor, SHADOW: tl.tensor,
+    SOURCE: tl.tensor, source: tl.tuple, FACTOR: tl.tensor, factor: tl.tuple, SIZES: tl.tensor, QUANTIZED: tl.tensor,
     UNITS: tl.tensor, n: tl.tensor, first: tl.tensor,
 ) -> None:  # fmt: skip
     """By substitution, which is as accurate for an ill-conditioned L11 as for any other."""
@@ -95,13 +95,13 @@ def solve_below(
         row = tl.full([WIDTH], j, tl.int32)
         l21 += (minus_earlier(a21[j], l21, l11, row) * tl.gather(reciprocals, row, 0),)
     store_columns(FACTOR, factor, member, n, rows, first * WIDTH, or_identity(SIZES, size, l21, rows, first * WIDTH))
-    if SHADOW is not None:
-        store_shadow(SHADOW, UNITS, member, n, rows, first * WIDTH, l21)
+    if QUANTIZED is not None:
+        store_quantized(QUANTIZED, UNITS, member, n, rows, first * WIDTH, l21)
 
 
 def launch_panel(
-    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, sizes: torch.Tensor | None, columns: range,
-    shadow: Shadow | None,
+    source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, sizes: torch.Tensor | None, columns: slice,
+    quantized: Quantized | None,
 ) -> list[Launch]:  # fmt: skip
     """Factor at most 32 `columns`, which start at a multiple of 32, and every row below them."""
     batch, n, _ = source.shape
@@ -110,6 +110,6 @@ def launch_panel(
     size = min(WIDTH.value, max(4, triton.next_power_of_2(n)))
     launches = [(factor_block, batch, arguments | dict(INFO=info, SIZE=size))]
     if columns.stop < n:
-        copy = dict(zip(("SHADOW", "UNITS"), shadow or (None, None), strict=True))
+        copy = dict(zip(("QUANTIZED", "UNITS"), quantized or (None, None), strict=True))
         launches.append((solve_below, batch * triton.cdiv(n - columns.stop, WIDTH.value), arguments | copy))
     return launches

@@ -1,7 +1,7 @@
 """`dot_update`:  C := C - A B,  one square tile of C a program.
 
 The factorization takes it for  A22 := A22 - L21 L21ᵀ,  and a solve for  B2 := B2 - T21 X1.  The operands are views.
-At reduced precision they are views of the `shadow`.
+At reduced precision they are views of the `quantized` copy.
 """
 
 import torch
@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.quantized import load_units
 from triton_kernels.cholesky.ragged import size_of
-from triton_kernels.cholesky.shadow import load_units
 from triton_kernels.cholesky.strided import pointers
 
 BAND = tl.constexpr(16)

@@ -1,0 +1,1 @@
+"""The operations as torch sees them: its dispatcher, autograd, `vmap`, DTensor and `out=`. Read `operator` first."""

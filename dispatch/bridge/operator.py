@@ -1,0 +1,164 @@
+"""Make an `Op` known to torch, and give each call the shortest way that is still right.
+
+    plain tensors, nothing tracked      `compute`, or `compute_untracked` if there is one
+    plain tensors, with gradients       an `autograd.Function`
+    anything else                       torch.ops.gluon_cholesky, which tracers record and subclasses intercept
+
+Each step down adds more host time than a small call takes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from dispatch import records
+from dispatch.bridge.outputs import deliver, increment_version, takes_result
+from dispatch.bridge.sharded import is_sharded, shardwise
+from dispatch.bridge.tensors import has_tangent, is_plain, is_tracked
+from dispatch.call import Op, Shapes
+from dispatch.planning.checks import check_out, check_tensor, check_untracked
+from dispatch.planning.execution import plan, run
+from dispatch.runtime.internals import below_autograd, forward_mode
+
+LIBRARY = torch.library.Library("gluon_cholesky", "DEF")
+
+Shape = Sequence[int] | None  # of an operand, if it needs a gradient
+
+
+class Operator(Op):
+    """An `Op` with derivatives, of its first result alone. Its schema lists the operands, the options and the tier.
+
+    `pull_back` gets that result's gradient, and `push_forward` the operands' tangents, after what `keep` returned,
+    the options and the tier. They return the operands' gradients and the result's tangent.
+    """
+
+    schema: str  # saved graphs name it, so it never changes
+    synchronises = False  # if so, a compiler has to keep it out of CUDA graphs
+    keep: Callable[..., Sequence[Tensor | None]]  # from the operands and the results
+    pull_back: Callable[..., Sequence[Tensor | None]]
+    push_forward: Callable[..., Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
+        name = LIBRARY.define(self.schema, tags=tags + [torch.Tag.cudagraph_unsafe] * self.synchronises)
+        self.operator, self.count = getattr(torch.ops.gluon_cholesky, name).default, len(self.operands)
+        self.untracked = getattr(self, "compute_untracked", self.compute)  # less the results that only derivatives need
+        methods = {
+            each: staticmethod(getattr(self, each)) for each in ("forward", "setup_context", "backward", "jvp", "vmap")
+        }
+        self.function: Any = type(type(self).__name__, (torch.autograd.Function,), methods)
+        # What `Function.apply` adds is for `torch.func`, and takes as long as a launch.
+        self.apply_at_once = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
+
+        LIBRARY.impl(name, lambda *arguments: self.as_declared(self.compute(*arguments)), "CompositeExplicitAutograd")
+        LIBRARY.impl(name, self.with_autograd, "Autograd")
+        # `torch.func` handles a Function only from outside its own layers, which begin at this key.
+        LIBRARY.impl(name, self.under_transform, "FuncTorchDynamicLayerFrontMode")
+        torch.library.register_fake(self.operator, self.fake, lib=LIBRARY)
+
+    def for_user(self, inputs: tuple[Tensor, ...], options: tuple[Any, ...], out: Tensor | None = None) -> Any:
+        """The body of a public function. Handles what only a user brings: a wrong type, a DTensor, `out`."""
+        name = self.name
+        for index, tensor in enumerate(inputs):
+            check_tensor(name, self.operands[index], tensor)
+        if out is not None:
+            check_out(name, "out", out, *self.shapes(*inputs, *options)[0], inputs[0].device)
+            check_untracked(name, *inputs, out)
+            if all(is_plain(tensor) for tensor in (*inputs, out)) and out.numel() and takes_result(inputs, out):
+                record, replay = plan(self, inputs, options, out)
+                replay(inputs, out)
+                increment_version((out,))  # autograd cannot see a kernel's writes
+                records.write(record)
+                return out
+            return deliver(self.for_user(inputs, options), out)
+        if not (is_sharded(inputs[0]) or is_sharded(inputs[-1])):
+            return self(*inputs, *options)
+        self.shapes(*inputs, *options)
+        name, _ = self.labels(*options)
+        return shardwise(name, lambda *shards: self(*shards, *options), dict(zip(self.operands, inputs, strict=True)))
+
+    def __call__(self, *arguments: Any) -> Any:
+        tracked = False
+        for tensor in arguments[: self.count]:
+            if tensor is not None:
+                if not is_plain(tensor):
+                    return self.operator(*arguments)
+                tracked = tracked or is_tracked(tensor)
+        return self.apply_at_once(*arguments) if tracked else self.untracked(*arguments)
+
+    def compute(self, *arguments: Any) -> Any:
+        """On plain tensors."""
+        results = run(self, arguments[: self.count], arguments[self.count :])
+        return results if len(results) > 1 else results[0]
+
+    def declared(self, *arguments: Any) -> Shapes:
+        """The shapes of `compute`'s results, if it has more than its plan."""
+        return self.shapes(*arguments)
+
+    def as_declared(self, results: Any) -> Any:
+        """`compute`'s results with the strides of `fake`, which only callers of the operator itself rely on."""
+        return results
+
+    def fake(self, *arguments: Any) -> Any:
+        results = tuple(arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in self.declared(*arguments))
+        return results if len(results) > 1 else results[0]
+
+    def with_autograd(self, *arguments: Any) -> Any:
+        tracked = any(each is not None and (is_tracked(each) or has_tangent(each)) for each in arguments[: self.count])
+        return self.as_declared(self.function.apply(*arguments) if tracked else self.forward(*arguments))
+
+    def under_transform(self, *arguments: Any) -> Any:
+        self.shapes(*arguments)  # below `vmap` a batch of vectors would pass for a matrix
+        return self.function.apply(*arguments)
+
+    def forward(self, *arguments: Any) -> Any:
+        if all(tensor is None or is_plain(tensor) for tensor in arguments[: self.count]):
+            return self.compute(*arguments)
+        with below_autograd():
+            return self.operator(*arguments)
+
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        operands, results = inputs[: self.count], output if isinstance(output, tuple) else (output,)
+        ctx.options, ctx.result_count = inputs[self.count :], len(results)
+        ctx.shapes = [None if operand is None else operand.shape for operand in operands]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*results[1:])
+        kept = self.keep(*operands, *results)
+        ctx.save_for_backward(*kept)
+        ctx.save_for_forward(*kept)
+
+    def backward(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        """`pull_back` is told the shape of each operand that needs a gradient."""
+        if gradients[0] is None:
+            return (None,) * len(ctx.needs_input_grad)
+        wanted = [shape if needed else None for shape, needed in zip(ctx.shapes, ctx.needs_input_grad, strict=False)]
+        return *self.pull_back(*ctx.saved_tensors, *ctx.options, gradients[0], *wanted), *[None] * len(ctx.options)
+
+    def jvp(self, ctx: Any, *tangents: Tensor | None) -> Any:
+        with forward_mode(True):  # torch turns it off here, which an outer jvp would not notice
+            kept = [
+                None if each is None else forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors
+            ]
+            tangent = self.push_forward(*kept, *ctx.options, *tangents[: self.count])
+        return tangent if ctx.result_count == 1 else (tangent, *[None] * (ctx.result_count - 1))
+
+    def vmap(self, info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
+        """The mapped dimension becomes the first of the batch. Later results have the first operand's batch."""
+        pairs = list(zip(arguments[: self.count], in_dims, strict=False))
+        rank = max(tensor.dim() - (dim is not None) for tensor, dim in pairs if tensor is not None)
+        operands = [
+            tensor if dim is None else tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+            for tensor, dim in pairs
+        ]
+        results = self.operator(*operands, *arguments[self.count :])
+        if not isinstance(results, tuple):
+            return results, 0
+        if in_dims[0] is None:
+            return results, (0, *[None] * (len(results) - 1))
+        padding = rank + 1 - arguments[0].dim()
+        later = [each.flatten(0, padding) for each in results[1:]]
+        return (results[0], *later), (0,) * len(results)

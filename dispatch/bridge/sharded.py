@@ -1,0 +1,123 @@
+"""A DTensor that is sharded over its batch: each rank works on its own members, and no matrix travels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dispatch.bridge.tensors import ORDINARY
+
+Operands = dict[str, Any]  # DTensors, by the names that the caller knows
+SECOND_DERIVATIVES = torch.torch_version.TorchVersion(torch.__version__) >= "2.13"
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, without importing torch.distributed."""
+    return type(tensor) not in ORDINARY and hasattr(tensor, "device_mesh")
+
+
+def batch_of(name: str, tensor: torch.Tensor) -> torch.Size:
+    return tensor.shape if name == "sizes" else tensor.shape[:-2]
+
+
+def split_dims(op: str, operands: Operands) -> list[int | None]:
+    """For each dimension of the mesh, the batch dimension that it splits, counted from the batch's end."""
+    from torch.distributed.tensor import Shard
+
+    mesh = next(tensor.device_mesh for tensor in operands.values() if is_sharded(tensor))
+    splits: list[int | None] = [None] * mesh.ndim
+    for name, tensor in operands.items():
+        if not is_sharded(tensor) or tensor.device_mesh != mesh:
+            raise RuntimeError(
+                f"{op}: {' and '.join(operands)} must be DTensors on one device mesh, but {name} is not. "
+                "Wrap it with distribute_tensor or DTensor.from_local."
+            )
+        rank = len(batch_of(name, tensor))
+        for axis, placement in enumerate(tensor.placements):
+            if placement.is_replicate():
+                continue
+            if type(placement) is not Shard or placement.dim >= rank:
+                raise NotImplementedError(
+                    f"{op}: {name} of shape {tuple(tensor.shape)} is placed as {placement!r}, so no rank has a whole "
+                    "matrix. Redistribute it to Shard over a batch dimension, or to Replicate."
+                )
+            if splits[axis] not in (None, placement.dim - rank):
+                raise mismatch(op, operands)
+            splits[axis] = placement.dim - rank
+    return splits
+
+
+def mismatch(op: str, operands: Operands) -> RuntimeError:
+    found = " and ".join(f"{name} of {tuple(each.shape)} as {each.placements}" for name, each in operands.items())
+    return RuntimeError(f"{op}: members that belong together are on different ranks: {found}. Redistribute one.")
+
+
+def placements_for(batch: torch.Size, whole: torch.Size, splits: list[int | None], otherwise: Any) -> list[Any]:
+    """Of a tensor with this batch, which is broadcast to `whole`. Where that repeats it, `otherwise`."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    return [
+        Replicate()
+        if dim is None
+        else Shard(len(batch) + dim)
+        if len(batch) >= -dim and batch[dim] == whole[dim]
+        else otherwise
+        for dim in splits
+    ]
+
+
+def local_shards(op: str, operands: Operands) -> list[torch.Tensor]:
+    """A replicated operand is cut like the others, or used whole if it is broadcast. Neither needs communication."""
+    from torch.distributed.tensor import Partial, Replicate
+
+    splits = split_dims(op, operands)
+    whole = torch.broadcast_shapes(*[batch_of(name, tensor) for name, tensor in operands.items()])
+    shards = []
+    for name, tensor in operands.items():
+        wanted = placements_for(batch_of(name, tensor), whole, splits, Replicate())
+        pairs = zip(tensor.placements, wanted, strict=True)
+        if any(now != then and (now.is_shard() or then in tensor.placements) for now, then in pairs):
+            raise mismatch(op, operands)
+        tensor = tensor if list(tensor.placements) == wanted else tensor.redistribute(placements=wanted)
+        shards.append(tensor.to_local(grad_placements=placements_for(batch_of(name, tensor), whole, splits, Partial())))
+        if shards[-1].requires_grad and not SECOND_DERIVATIVES and not torch.compiler.is_compiling():
+            shards[-1].register_hook(refuse_second_derivative)
+    return shards
+
+
+def refuse_second_derivative(gradient: torch.Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "second derivatives through a DTensor's shards are wrong before torch 2.13. "
+            "Upgrade torch, leave out create_graph, or call this library on to_local() tensors."
+        )
+
+
+def shardwise(op: str, function: Callable[..., Any], operands: Operands) -> Any:
+    """The function's first result has the broadcast batch. Any others have the first operand's."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    results, splits = function(*local_shards(op, operands)), split_dims(op, operands)
+    batches = [batch_of(name, tensor) for name, tensor in operands.items()]
+    whole, mesh = torch.broadcast_shapes(*batches), next(iter(operands.values())).device_mesh
+    wrapped = []
+    for index, local in enumerate(results if isinstance(results, tuple) else (results,)):
+        batch = batches[0] if index else whole
+        shape = torch.Size((*batch, *local.shape[len(batch) :]))  # shards may be uneven
+        placements, stride = (
+            placements_for(batch, whole, splits, Replicate()),
+            torch.empty(shape, device="meta").stride(),
+        )
+        wrapped.append(DTensor.from_local(local, mesh, placements, shape=shape, stride=stride))
+    return tuple(wrapped) if isinstance(results, tuple) else wrapped[0]
+
+
+def whole_if_any(info: Any) -> torch.Tensor | None:
+    """All of a sharded `info`, if it has a failure. One flag is reduced, so that every rank raises or none does."""
+    from torch.distributed.tensor import DTensor, Partial
+
+    if torch.compiler.is_compiling():  # a graph cannot branch on the flag
+        return info.full_tensor()
+    mesh = info.device_mesh
+    failed = DTensor.from_local(info.to_local().any().int(), mesh, [Partial("max")] * mesh.ndim).full_tensor()
+    return info.full_tensor() if failed else None

@@ -1,0 +1,45 @@
+"""Whether a kernel may simply read and write a tensor's memory, or torch's dispatcher has to see the call."""
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from dispatch.runtime.internals import (
+    dispatch_modes,
+    has_storage,
+    in_dispatch_mode,
+    in_forward_mode,
+    is_tracing,
+    is_zero_tensor,
+    transforms_active,
+)
+
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Its memory holds its values, and no tracer, mode or `torch.func` transform would miss a raw launch."""
+    return (
+        not is_dynamo_compiling()
+        and type(tensor) in ORDINARY
+        and not (dispatch_modes() or in_dispatch_mode() or is_tracing() or transforms_active())
+        and has_storage(tensor)
+        and not (tensor.is_neg() or is_zero_tensor(tensor))
+    )
+
+
+def is_tracked(tensor: torch.Tensor) -> bool:
+    """Whether backward mode, forward mode or a `torch.func` transform would notice a kernel's raw writes."""
+    if transforms_active() or (tensor.requires_grad and torch.is_grad_enabled()):
+        return True
+    return in_forward_mode() and has_tangent(tensor)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Slower than `is_tracked`, but right in a captured graph too, which enters the one dual level unannounced."""
+    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
+def are_final(*tensors: torch.Tensor) -> bool:
+    """Whether they are plain, and nothing computed from them will be differentiated."""
+    return all(is_plain(tensor) and not is_tracked(tensor) for tensor in tensors)

@@ -1,0 +1,1 @@
+"""`python -m dispatch`: the probe and `--warm`."""

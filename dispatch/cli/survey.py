@@ -1,0 +1,99 @@
+"""Sample problems that between them launch every kernel, and compiling them in parallel without a GPU."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple
+
+import torch
+
+from dispatch.call import OPS, Sample
+from dispatch.planning.plans import program_for
+from dispatch.planning.routes import ROUTES
+from dispatch.runtime.capabilities import Capabilities
+from dispatch.runtime.causes import one_line
+from dispatch.runtime.program import Launch, Program
+from dispatch.tiers.configs import Setup
+from dispatch.tiers.known_answers import Kind, kinds_to_check
+
+DTYPES = (torch.float32, torch.float64)
+
+
+def program_of(sample: Sample, device: Capabilities) -> Program:
+    return program_for(sample.tier, sample.call, Setup(device, sample.configs))
+
+
+class Job(NamedTuple):
+    """One launch of a sample. Kernels cannot be pickled, so another process lists the launches again."""
+
+    device: Capabilities
+    sample: Sample
+    position: int
+
+    def launch(self) -> Launch:
+        return program_of(self.sample, self.device).launches[self.position]
+
+
+class CheckJob(NamedTuple):
+    """The kernel that checks one kind of product before its first use."""
+
+    device: Capabilities
+    kind: Kind
+
+    def launch(self) -> Launch:
+        return self.kind.launch()
+
+
+def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
+    return (sample for op in OPS.values() for dtype in DTYPES for sample in op.samples(dtype, where, device))
+
+
+def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
+    """What unpinned calls on contiguous input launch: each size class, aligned and not, lower and upper."""
+    sizes = [*range(1, 66), *(size + extra for size in (96, 128, 512, 1024, 2048, 16384) for extra in (0, 1, 2, 4))]
+    for op, dtype, n in itertools.product(OPS.values(), DTYPES, sizes):
+        for call in op.everyday(n, dtype, where):
+            tier = next(tier for tier, route in ROUTES.items() if route.first_unmet(call, device) is None)
+            if tier != "torch":
+                yield Sample(tier, call)
+
+
+def distinct_jobs(samples: Iterable[Sample], device: Capabilities) -> list[Job]:
+    """A job for each variant that the samples launch."""
+    jobs: dict[object, Job] = {}
+    for sample in samples:
+        from dispatch.runtime.compiler import variant_of  # needs Triton, which is certain only once there is a sample
+
+        for position, launch in enumerate(program_of(sample, device).launches):
+            jobs.setdefault(variant_of(launch), Job(device, sample, position))
+    return list(jobs.values())
+
+
+def check_jobs(jobs: list[Job], device: Capabilities) -> list[CheckJob]:
+    return [CheckJob(device, kind) for kind in kinds_to_check((job.launch() for job in jobs), device)]
+
+
+def compile_job(job: Job | CheckJob) -> dict[str, Any]:
+    from dispatch.runtime.compiler import compile_variant, resources_of, variant_of
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # where ptxas fails Triton prints, and would spoil `--json`
+            return resources_of(compile_variant(variant_of(job.launch()), job.device))._asdict()
+    except Exception as error:  # reported as the kernel's result
+        return {"error": one_line(error)}
+
+
+def compile_jobs(jobs: Sequence[Job | CheckJob]) -> Iterator[dict[str, Any]]:
+    """Each job's resources or its "error". In other processes, since LLVM aborts on what an architecture lacks."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    with ProcessPoolExecutor(min(cores, 16), multiprocessing.get_context("spawn")) as processes:
+        for future in [processes.submit(compile_job, job) for job in jobs]:
+            try:
+                yield future.result()
+            except BrokenProcessPool:
+                yield {"error": "the compiler's process died on this kernel or one beside it"}

@@ -1,0 +1,211 @@
+"""The factorization, with torch's convention that A and its gradient are Hermitian. `cholesky` is its public face."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatch.bridge.operator import Operator, Shape
+from dispatch.bridge.tensors import are_final
+from dispatch.call import Call, Op, Primitives, Sample, Shapes
+from dispatch.ops.product import PRODUCT, times
+from dispatch.ops.ragged import BAD_SIZE, Sizes, is_bad, within
+from dispatch.ops.solve_triangular import backwards, forwards
+from dispatch.planning.checks import check_matrices, check_precision, check_sizes
+from dispatch.planning.execution import run, run_on_kernels
+from dispatch.planning.plans import Plan, direct_plan, torch_plan
+from dispatch.records import FrozenMapping, Record
+from dispatch.runtime.capabilities import NATIVE_FP8, Capabilities
+from dispatch.runtime.program import Inputs, Launch, Place, Results, Runner
+from dispatch.runtime.view import View, has_one_batch_stride, one_stride
+from dispatch.tiers import torch_tier, tuning
+from dispatch.tiers.blocked import UPPER
+from dispatch.tiers.configs import GluonConfig, Setup, TritonConfig
+from dispatch.tiers.precision import AT_ANY_SIZE, arithmetic_for
+
+Options = tuple[str, bool, str, str | None]  # the public function's name, upper, precision, tier
+
+
+class Factor(Operator):
+    name, operands, ranks = "cholesky", ("A", "sizes"), (2, 0, 2, 0)
+    schema = "factor(Tensor A, Tensor? sizes, str op, bool upper, str precision, str? tier) -> (Tensor, Tensor)"
+    factors = True
+
+    def labels(self, *options: Any) -> tuple[str, str]:
+        op, _, precision, *_ = options
+        return op, precision
+
+    def columns_along(self, *options: Any) -> None:
+        return None
+
+    def shapes(self, A: Tensor, sizes: Sizes, op: str, upper: bool, precision: str, *_: object) -> Shapes:
+        check_matrices(op, "A", A.shape, A.dtype)
+        check_precision(op, precision, A.dtype)
+        return [(A.shape, A.dtype), (A.shape[:-2], torch.int32)]
+
+    def compute(self, A: Tensor, sizes: Sizes, *options: Any) -> Results:
+        if sizes is not None:
+            check_sizes(options[0], sizes, A)
+        return run(self, (A, sizes), options)
+
+    def torch_kernel(self, device: torch.device) -> str:
+        return "linalg.cholesky_ex"
+
+    def on_torch(self, A: Tensor, sizes: Sizes, op: str, upper: bool, precision: str) -> Results:
+        if sizes is None:
+            return torch_tier.cholesky(A, upper)
+        n = A.shape[-1]
+        padded = A.where(within(sizes, n), torch.eye(n, dtype=A.dtype, device=A.device)).contiguous()
+        L, info = torch_tier.cholesky(padded, upper)
+        return L if L.is_contiguous() else padded.copy_(L), info.masked_fill_(is_bad(sizes, n), BAD_SIZE)
+
+    def launches(
+        self, tier: Primitives, A: Tensor, sizes: Sizes, L: Tensor, info: Tensor, op: str, upper: bool, precision: str
+    ) -> Iterator[Launch]:
+        if A.shape[-1] == 1:  # any strides will do, and these share the compiled kernels of n = 2
+            A, L = (each.as_strided(each.shape, (each.stride(0), 2, 1)) for each in (A, L))
+        return tier.factor(A.mT if upper else A, L.mT if upper else L, info, sizes, precision)
+
+    def plan(self, record: Record, call: Call, setup: Setup) -> Plan:
+        A, sizes = call.inputs
+        if record.precision != "full":
+            arithmetic = arithmetic_for(record.tier, record.precision, math.prod(call.batch()), call.n, setup)
+            record = replace(record, details=FrozenMapping(arithmetic=arithmetic))
+        if sizes and not suits_kernels(sizes):
+            record, inner = self.plan(
+                record, call._replace(inputs=(A, A.new_empty(sizes.shape, dtype=torch.int64))), setup
+            )
+            return Plan(record, partial(convert_sizes, inner))
+        if A.numel() == 0:
+            return torch_plan(record, call, factor_nothing)
+        if record.tier == "torch" or has_one_batch_stride(A):
+            return direct_plan(record, call, setup)
+        record, inner = direct_plan(record, call._replace(inputs=(call.results()[0], sizes)), setup)
+        return Plan(record, partial(copy_and_factor, inner))
+
+    def keep(self, A: Tensor, sizes: Sizes, L: Tensor, info: Tensor) -> list[Tensor | None]:
+        return [L, sizes]
+
+    def pull_back(
+        self, L: Tensor, sizes: Sizes, op: str, upper: bool, precision: str, tier: str | None, G: Tensor, *_: Shape
+    ) -> list[Tensor | None]:
+        """L⁻ᴴ S L⁻¹, where S is the Hermitian matrix whose lower triangle is half that of Lᴴ G."""
+        G = without_padding(G, sizes)
+        if are_final(L, G) and (planned := run_on_kernels(BACKWARD, (L, G), (upper, tier))):
+            return [without_padding(planned[0], sizes), None]
+        L, G = (L.mH, G.mH) if upper else (L, G)
+        S = PRODUCT(L.mH, G, 0.5, "mirrored", True, tier)
+        return [without_padding(backwards(L, backwards(L, S.mH, tier).mH, tier), sizes), None]
+
+    def push_forward(
+        self, L: Tensor, sizes: Sizes, op: str, upper: bool, precision: str, tier: str | None, dA: Tensor, _: None
+    ) -> Tensor:
+        """L T, where T is the lower triangle of L⁻¹ dA L⁻ᴴ with its diagonal halved."""
+        dA = without_padding(dA, sizes)
+        L, dA = (L.mH, dA.mH) if upper else (L, dA)
+        inner = forwards(L, forwards(L, dA.mH, tier).mH, tier)
+        dL = without_padding(times(L, (inner.tril() + inner.tril(-1)) / 2, tier), sizes)
+        return dL.mH if upper else dL
+
+    def vmap(self, info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
+        """`sizes` does not broadcast."""
+
+        def batched(tensor: Tensor, dim: int | None) -> Tensor:
+            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+        A, sizes, *options = arguments
+        sizes = None if sizes is None else batched(sizes, in_dims[1])
+        return self(batched(A, in_dims[0]), sizes, *options), (0, 0)
+
+    def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
+        """Each kernel and tile size: at full precision, with `sizes`, and reduced."""
+        narrow = GluonConfig(panel_width=256, panel_area=0)
+        forcing = [
+            replace(narrow, **each) for each in ({"hopper_depth": 1000}, {}, {"tall_depth": 1}, {"block_area": 0})
+        ]
+        tiles = replace(tuning.config_for("triton", 1, 16384, dtype, Setup(device)), fewest_tiles=1)
+
+        def sample(tier: str, n: int, config: object, **options: Any) -> Sample:
+            return Sample(tier, plain_factor(5, n, dtype, where, **options), (config, AT_ANY_SIZE))
+
+        for ragged in (False, True):
+            for n in (2, 20, 128) if ragged else (7, 12, 32, 64, 128):
+                yield sample("gluon", n, GluonConfig(), ragged=ragged)
+            yield from (sample("gluon", 512, config, ragged=ragged) for config in forcing)
+            yield from (sample("triton", n, tiles, ragged=ragged) for n in (3, 256))
+        if dtype == torch.float32:
+            for precision in ("fast", "coarse") if device.sm in NATIVE_FP8 else ("fast",):
+                yield from (sample("gluon", 512, config, precision=precision) for config in forcing)
+            yield sample("triton", 512, TritonConfig(fewest_tiles=1), precision="fast")
+
+    def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
+        yield from (plain_factor(batch, n, dtype, where, upper) for batch in (1, 8, 64, 512) for upper in (False, True))
+        yield from (plain_factor(batch, n, dtype, where).by_columns() for batch in (1, 512))
+
+
+class FactorBackward(Op):
+    """`Factor.pull_back`, as one plan."""
+
+    name, operands = "cholesky_backward", ("L", "G")
+    substitutes = True
+
+    def shapes(self, L: Tensor, *_: object) -> Shapes:
+        return [(L.shape, L.dtype)]
+
+    def on_torch(self, L: Tensor, G: Tensor, upper: bool) -> Tensor:
+        U, G = (L, G.mT) if upper else (L.mT, G)
+        S = PRODUCT.on_torch(U, G, 0.5, "mirrored", True)
+        return torch_tier.solve_triangular(U, torch_tier.solve_triangular(U, S, True).mT, True)
+
+    def launches(self, tier: Primitives, L: Tensor, G: Tensor, gA: Tensor, upper: bool) -> Iterator[Launch]:
+        (U, G), S = (L, G.mT) if upper else (L.mT, G), gA.new_empty(gA.shape)
+        yield tier.product(U, G, S, 0.5, "mirrored", upper=True)
+        yield from tier.triangular(U, S, S, UPPER)
+        yield from tier.triangular(U, S.mT, gA, UPPER)
+
+    def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
+        yield self.plain(8, n, n, dtype, where, False)
+
+
+FACTOR, BACKWARD = Factor(), FactorBackward()
+
+
+def plain_factor(
+    batch: int, n: int, dtype: torch.dtype, where: torch.device, upper: bool = False, precision: str = "full",
+    ragged: bool = False,
+) -> Call:  # fmt: skip
+    """As `Op.plain`."""
+    sizes: Any = View.empty([batch], torch.int64, where) if ragged else None
+    return Call(FACTOR, (View.empty((batch, n, n), dtype, where), sizes), ("cholesky", upper, precision))
+
+
+def without_padding(derivative: Tensor, sizes: Sizes) -> Tensor:
+    """Applied before a formula, so that NaN in the padding stays out, and after it, for a member that failed."""
+    return derivative if sizes is None else derivative.where(within(sizes, derivative.shape[-1]), 0)
+
+
+def suits_kernels(sizes: View) -> bool:
+    """Contiguous, aligned int64, so that there is one compiled form."""
+    flat = sizes.numel() <= 1 or one_stride(sizes.shape, sizes.strides) == 1
+    return flat and sizes.dtype == torch.int64 and sizes.offset == 0
+
+
+def convert_sizes(inner: Runner, inputs: Inputs, *places: Place) -> Results:
+    A, sizes = inputs
+    return inner((A, sizes.to(torch.int64, memory_format=torch.contiguous_format, copy=True)), *places)
+
+
+def copy_and_factor(inner: Runner, inputs: Inputs, out: Place = None, info: Place = None) -> Results:
+    """Kernels take one batch stride. Any other A is copied to the factor's place and factored there."""
+    A, sizes = inputs
+    copy = (A.new_empty(A.shape) if out is None else out).copy_(A)
+    return inner((copy, sizes), copy, info)
+
+
+def factor_nothing(A: Tensor, sizes: Sizes, *_: object) -> Results:
+    info = A.new_zeros(A.shape[:-2], dtype=torch.int32)
+    return A.new_empty(A.shape), info if sizes is None else info.masked_fill(is_bad(sizes, A.shape[-1]), BAD_SIZE)

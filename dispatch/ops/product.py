@@ -1,0 +1,103 @@
+"""The matrix product of the derivatives. Unlike `matmul` it ignores TF32 and autocast, and can skip a triangle."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatch.bridge.operator import Operator, Shape
+from dispatch.call import Primitives, Shapes
+from dispatch.planning.checks import check_system
+from dispatch.planning.folding import Folding, broadcast_dims
+from dispatch.runtime.program import Launch
+from dispatch.tiers import torch_tier
+
+SHORTEST_RUN = 256
+
+
+class Product(Operator):
+    """scale x A B: the "whole" of it, its "lower" triangle, or that "mirrored". With `upper`, A is upper triangular."""
+
+    name, operands = "product", ("A", "B")
+    schema = "product(Tensor A, Tensor B, float scale, str part, bool upper, str? tier) -> Tensor"
+
+    def shapes(self, A: Tensor, B: Tensor, *_: object) -> Shapes:
+        return [(check_system(self.name, "A", A, B, square=False), A.dtype)]
+
+    def torch_kernel(self, device: torch.device) -> str:
+        return "matmul"
+
+    def on_torch(self, A: torch.Tensor, B: torch.Tensor, scale: float, part: str, upper: bool) -> torch.Tensor:
+        """Autocast and TF32 would lower the precision. The TF32 switch is global, so widen instead."""
+        kind = A.device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            with torch.autocast(kind, enabled=False):
+                return self.on_torch(A, B, scale, part, upper)
+        backend = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(kind)
+        if backend is not None and backend.matmul.fp32_precision not in ("none", "ieee"):
+            wide = torch.promote_types(A.dtype, torch.float64)
+            C = (A.to(wide) @ B.to(wide)).to(A.dtype)
+        else:
+            C = A @ B
+        C = C if scale == 1 else C.mul_(scale)
+        return (
+            C if part == "whole" else C.tril_() if part == "lower" else C.tril_().add_(torch_tier.adjoint(C.tril(-1)))
+        )
+
+    def launches(self, tier: Primitives, A: Tensor, B: Tensor, C: Tensor, *options: Any) -> Iterator[Launch]:
+        yield tier.product(A, B, C, *options)
+
+    def keep(self, A: Tensor, B: Tensor, C: Tensor) -> list[Tensor]:
+        return [A, B]
+
+    def pull_back(
+        self, A: Tensor, B: Tensor, scale: float, part: str, upper: bool, tier: str | None, G: Tensor, for_A: Shape,
+        for_B: Shape,
+    ) -> list[Tensor | None]:  # fmt: skip
+        if part != "whole":
+            G = G.tril() if part == "lower" else G.tril() + G.mH.tril(-1)
+        return [
+            None if for_A is None else summed_product(G, B, for_A, scale, "whole", tier),
+            None if for_B is None else summed_product(A.mH, G.mH, for_B, scale, "whole", tier),
+        ]
+
+    def push_forward(
+        self, A: Tensor, B: Tensor, scale: float, part: str, upper: bool, tier: str | None, dA: Tensor | None,
+        dB: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        pairs = [(left, right) for left, right in ((dA, B), (A, dB)) if left is not None and right is not None]
+        first, *second = (PRODUCT(left, right, scale, part, False, tier) for left, right in pairs)
+        return first + second[0] if second else first
+
+
+PRODUCT = Product()
+
+
+def times(A: Tensor, B: Tensor, tier: str | None) -> Tensor:
+    return PRODUCT(A, B, 1.0, "whole", False, tier)
+
+
+def summed_product(P: Tensor, Q: Tensor, shape: Sequence[int], scale: float, part: str, tier: str | None) -> Tensor:
+    """P Qᴴ, summed over the batch dimensions that a matrix of `shape` was broadcast along.
+
+    Those become more columns of P and Q, so that no n x n result is stored for each. A long sum into a small result
+    is then cut into runs, to give the GPU enough programs.
+    """
+    batch = P.shape[:-2] if P.shape[:-2] == Q.shape[:-2] else torch.broadcast_shapes(P.shape[:-2], Q.shape[:-2])
+    if shared := broadcast_dims(shape, (*batch, 1, 1)):
+        P, Q = (Folding((*batch, *each.shape[-2:]), shared).fold(each) for each in (P, Q))
+    run = max(SHORTEST_RUN, *shape[-2:])
+    if P.shape[-1] <= 4 * run:
+        return PRODUCT(P, Q.mH, scale, part, False, tier).reshape(shape)
+    runs = (P.shape[-1] + run - 1) // run
+    padded = (torch.nn.functional.pad(each, (0, runs * run - each.shape[-1])) for each in (P, Q))
+    P, Q = (each.reshape(*each.shape[:-1], runs, run).transpose(-2, -3) for each in padded)
+    return PRODUCT(P, Q.mH, scale, part, False, tier).sum(-3).reshape(shape)
+
+
+def minus_triangle(P: Tensor, Q: Tensor, shape: Sequence[int], upper: bool, tier: str | None) -> Tensor:
+    """One triangle of -P Qᴴ."""
+    if upper:
+        return minus_triangle(Q, P, shape, False, tier).mH
+    return summed_product(P, Q, shape, -1.0, "lower", tier)

@@ -1,0 +1,111 @@
+"""`solve_triangular`. Only the named triangle is read, so the gradient is zero in the other one."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatch.bridge.operator import Operator, Shape
+from dispatch.call import Call, Primitives, Sample, Shapes
+from dispatch.ops.product import minus_triangle, times
+from dispatch.planning.checks import check_flag, check_system
+from dispatch.runtime.capabilities import Capabilities
+from dispatch.runtime.program import Launch
+from dispatch.tiers import pinned_tier, torch_tier
+from dispatch.tiers.blocked import Triangle
+from dispatch.tiers.configs import SolveConfig
+
+
+def solve_triangular(
+    T: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False, out: Tensor | None = None,
+    tier: str | None = None,
+) -> Tensor:  # fmt: skip
+    """X with T X = B, or if not `left` with X T = B. The batches of T and B broadcast.
+
+    Only the named triangle of T is used, and with `unitriangular` not its diagonal. `out` may be B itself.
+    A zero on the diagonal gives infinities or NaN, and no error.
+    """
+    check_flag("solve_triangular", "upper", upper)
+    check_flag("solve_triangular", "left", left)
+    check_flag("solve_triangular", "unitriangular", unitriangular)
+    return SOLVE_TRIANGULAR.for_user((T, B), (upper, left, unitriangular, pinned_tier(tier)), out)
+
+
+class SolveTriangular(Operator):
+    name, operands = "solve_triangular", ("T", "B")
+    schema = "solve_triangular(Tensor T, Tensor B, bool upper, bool left, bool unitriangular, str? tier) -> Tensor"
+    substitutes = joins_columns = True
+    on_torch = staticmethod(torch_tier.solve_triangular)
+
+    def shapes(self, T: Tensor, B: Tensor, upper: bool, left: bool, *_: object) -> Shapes:
+        return [(check_system(self.name, "T", T, B, left=left), T.dtype)]
+
+    def columns_along(self, *options: Any) -> int:
+        _, left, _ = options
+        return -1 if left else -2
+
+    def launches(
+        self, tier: Primitives, T: Tensor, B: Tensor, X: Tensor, upper: bool, left: bool, unit: bool
+    ) -> Iterator[Launch]:
+        if not left:  # X T = B is Tᵀ Xᵀ = Bᵀ
+            T, B, X, upper = T.mT, B.mT, X.mT, not upper
+        return tier.triangular(T, B, X, Triangle(upper, unit))
+
+    def keep(self, T: Tensor, B: Tensor, X: Tensor) -> list[Tensor]:
+        return [T, X]
+
+    def pull_back(
+        self, T: Tensor, X: Tensor, upper: bool, left: bool, unit: bool, tier: str | None, G: Tensor, for_T: Shape,
+        for_B: Shape,
+    ) -> list[Tensor | None]:  # fmt: skip
+        """gB = T⁻ᴴ G,  gT = -gB Xᴴ"""
+        gB, gT = SOLVE_TRIANGULAR(T.mH, G, not upper, left, unit, tier), None
+        if for_T is not None:
+            P, Q = (gB, X) if left else (X.mH, gB.mH)
+            gT = minus_triangle(P, Q, for_T, upper, tier)
+            gT = triangle(gT, upper, strict=True) if unit else gT
+        return [gT, None if for_B is None else gB.sum_to_size(for_B)]
+
+    def push_forward(
+        self, T: Tensor, X: Tensor, upper: bool, left: bool, unit: bool, tier: str | None, dT: Tensor | None,
+        dB: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """dX = T⁻¹ (dB - dT X)"""
+        change = torch.zeros_like(X) if dB is None else dB
+        if dT is not None:
+            dT = triangle(dT, upper, unit)
+            change = change - (times(dT, X, tier) if left else times(X, dT, tier))
+        return SOLVE_TRIANGULAR(T, change, upper, left, unit, tier)
+
+    def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
+        halved = SolveConfig(panel_rows=128, panel_entries=0, large_entries=0, large_depth=0)
+        for n, columns, config in (
+            (96, 1, SolveConfig()),
+            (256, 128, halved),
+            (256, 128, replace(halved, product_depth=1000)),
+        ):
+            yield Sample("gluon", self.plain(5, n, columns, dtype, where, False, True, False), (config,))
+
+    def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
+        for columns in (1, 4, max(n, 36)):
+            lower, upper = (self.plain(8, n, columns, dtype, where, each, True, False) for each in (False, True))
+            yield from (lower, lower.installed(), upper.by_columns())
+
+
+SOLVE_TRIANGULAR = SolveTriangular()
+
+
+def triangle(T: Tensor, upper: bool, strict: bool = False) -> Tensor:
+    return T.triu(int(strict)) if upper else T.tril(-int(strict))
+
+
+def forwards(L: Tensor, B: Tensor, tier: str | None) -> Tensor:
+    """L⁻¹ B"""
+    return SOLVE_TRIANGULAR(L, B, False, True, False, tier)
+
+
+def backwards(L: Tensor, B: Tensor, tier: str | None) -> Tensor:
+    """L⁻ᴴ B"""
+    return SOLVE_TRIANGULAR(L.mH, B, True, True, False, tier)

@@ -1,0 +1,153 @@
+"""Refuse bad arguments before anything is written. The exception types are torch's."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+import torch
+
+from dispatch.bridge.outputs import is_dense, may_overlap_itself
+from dispatch.bridge.tensors import is_tracked
+from dispatch.runtime.view import ALIGNMENT, View
+from dispatch.tiers.precision import PRECISIONS
+
+DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
+
+
+def check_tensor(op: str, name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{op}: {name} must be a Tensor, not {type(value).__name__}. Convert it with torch.as_tensor.")
+    if value.layout is not torch.strided or value.is_nested:
+        raise NotImplementedError(f"{op}: {name} must be dense, not sparse or nested. Use to_dense(), or unbind it.")
+
+
+def check_matrices(op: str, name: str, shape: Sequence[int], dtype: torch.dtype, square: bool = True) -> None:
+    if len(shape) < 2:
+        raise RuntimeError(
+            f"{op}: {name} must have at least 2 dimensions, but has shape {tuple(shape)}. "
+            + ("Pass (..., n, n)." if square else "Make a vector a column with unsqueeze(-1).")
+        )
+    if square and shape[-1] != shape[-2]:
+        raise RuntimeError(
+            f"{op}: {name} must be batches of square matrices, but they are {shape[-2]} by {shape[-1]} matrices. "
+            "The last two dimensions are the matrix: pass (..., n, n)."
+        )
+    if dtype not in DTYPES:
+        error = NotImplementedError if dtype.is_floating_point or dtype.is_complex else RuntimeError
+        raise error(
+            f"{op}: {name} must be float32, float64, complex64 or complex128, not {dtype}. Convert it with to()."
+        )
+
+
+def check_system(
+    op: str, name: str, matrix: torch.Tensor, B: torch.Tensor, *, left: bool = True, square: bool = True
+) -> tuple[int, ...]:
+    """Returns the result's shape."""
+    check_matrices(op, name, matrix.shape, matrix.dtype, square)
+    if B.dtype != matrix.dtype or B.device != matrix.device:
+        raise RuntimeError(
+            f"{op}: {name} and B must have the same dtype and device, but {name} is {matrix.dtype} on {matrix.device} "
+            f"and B is {B.dtype} on {B.device}. Convert one with to()."
+        )
+    check_matrices(op, "B", B.shape, B.dtype, square=False)
+    shapes = f"{name} of shape {tuple(matrix.shape)} and B of shape {tuple(B.shape)}"
+    if B.shape[-2 if left else -1] != matrix.shape[-1]:
+        wanted = f"{matrix.shape[-1]} {'rows' if left else 'columns'}"
+        raise RuntimeError(f"{op}: incompatible shapes, {shapes}. B must have {wanted}.")
+    try:
+        batch = (broadcast_sizes if isinstance(B, View) else torch.broadcast_shapes)(matrix.shape[:-2], B.shape[:-2])
+    except RuntimeError as error:
+        remedy = "Batch dimensions are matched from the right, and must be equal or 1."
+        raise RuntimeError(f"{op}: the batches of {shapes} do not broadcast. {remedy}") from error
+    return (*batch, matrix.shape[-2] if left else B.shape[-2], B.shape[-1])
+
+
+def broadcast_sizes(one: Sequence[int], other: Sequence[int]) -> list[int]:
+    """torch's own would pin each traced size to its value."""
+    pairs = list(zip_longest(one[::-1], other[::-1], fillvalue=1))[::-1]
+    if any(first != second and 1 not in (first, second) for first, second in pairs):
+        raise RuntimeError(f"{tuple(one)} and {tuple(other)} differ in a size that is not 1")
+    return [first if first == second or second == 1 else second for first, second in pairs]
+
+
+def check_flag(op: str, name: str, value: bool) -> None:
+    if value is not True and value is not False:
+        raise TypeError(f"{op}: {name} must be a bool, not {value!r}. Pass True or False.")
+
+
+def check_precision(op: str, precision: str, dtype: torch.dtype) -> None:
+    if precision == "full":
+        return
+    if precision not in PRECISIONS:
+        raise ValueError(f"{op}: unknown precision {precision!r}. Pass one of {PRECISIONS}.")
+    if op == "solve" and precision != "fast":
+        raise ValueError(f"{op}: refinement starts from no {precision!r} factor. Pass precision='fast' or 'full'.")
+    if op != "solve" and dtype != torch.float32:
+        raise ValueError(
+            f"{op}: precision={precision!r} is for float32, but A is {dtype}. Leave out `precision`, or convert a real "
+            "A with float(). To solve in float64 from a cheaper factor, call solve(A, B, precision='fast')."
+        )
+
+
+def check_untracked(op: str, *tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        if is_tracked(tensor):
+            raise RuntimeError(f"{op}: out= does not support automatic differentiation or vmap. Leave out `out`.")
+
+
+def check_sizes(op: str, sizes: torch.Tensor, A: torch.Tensor) -> None:
+    check_tensor(op, "sizes", sizes)
+    if sizes.dtype not in INTEGERS or sizes.shape != A.shape[:-2] or sizes.device != A.device:
+        raise RuntimeError(
+            f"{op}: sizes must be integers of shape {tuple(A.shape[:-2])} on {A.device}, but is {sizes.dtype} of shape "
+            f"{tuple(sizes.shape)} on {sizes.device}. Give one size for each matrix of A, and convert it with to()."
+        )
+
+
+def check_out(
+    op: str, name: str, out: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> None:
+    """An `out` with no elements may have any shape: it will be resized, as in torch."""
+    check_tensor(op, name, out)
+    if out.dtype != dtype or out.device != device or (out.shape != shape and out.numel() > 0):
+        raise RuntimeError(
+            f"{op}: {name} must be {dtype} of shape {tuple(shape)} on {device}, but is {out.dtype} of shape "
+            f"{tuple(out.shape)} on {out.device}. Pass such a tensor, or leave out `out`."
+        )
+    check_writable(op, name, out)
+
+
+def check_out_info(op: str, out_info: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> bool:
+    """Returns whether it lies as a new `info` would, so that kernels can write to it.
+
+    One that does passes `check_out` too, which is skipped because it would add a tenth to a small call.
+    """
+    if (
+        type(out_info) is torch.Tensor
+        and out_info.dtype is torch.int32
+        and out_info.layout is torch.strided
+        and not out_info.is_nested
+        and out_info.shape == shape
+        and out_info.device == device
+        and out_info.is_contiguous()
+        and not (out_info.is_neg() or out_info.data_ptr() % ALIGNMENT)
+        and (not out_info.is_inference() or torch.is_inference_mode_enabled())
+    ):
+        return True
+    check_out(op, "out's info", out_info, shape, torch.int32, device)
+    return False
+
+
+def check_apart(op: str, out: torch.Tensor, out_info: torch.Tensor) -> None:
+    """Like torch, looks only at tensors without gaps. In the gaps of one there is room for the other."""
+    if -out_info.nbytes < out_info.data_ptr() - out.data_ptr() < out.nbytes and is_dense(out) and is_dense(out_info):
+        raise RuntimeError(f"{op}: out's info lies in the memory of its factor. Pass a separate tensor for info.")
+
+
+def check_writable(op: str, name: str, out: torch.Tensor) -> None:
+    if torch.compiler.is_dynamo_compiling():  # the result is then copied, and torch checks that
+        return
+    if not out.is_contiguous() and may_overlap_itself(out):
+        raise RuntimeError(f"{op}: elements of {name} may share memory (strides {out.stride()}). Pass a clone of it.")
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{op}: {name} is an inference tensor, which is read-only here. Pass a clone of it.")

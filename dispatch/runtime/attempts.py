@@ -1,0 +1,94 @@
+"""Slow work that may fail, such as compiling a kernel: do it once, from any thread, and remember how it went."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from typing import Generic, TypeVar
+
+from dispatch.runtime.causes import may_pass, one_line
+
+Result = TypeVar("Result")
+
+# Seconds until a failure that may pass is tried again. The first retry comes at once, and then the pause doubles.
+SHORTEST_PAUSE, LONGEST_PAUSE = 10.0, 3600.0
+
+
+@dataclass(eq=False)
+class TierFailure(Exception):
+    """A route is legal, but its kernels do not compile, load or give right answers here."""
+
+    reason: str
+    remedy: str
+    every_tier: bool = False  # whether it stops all of Triton, so that only torch is left
+    retry_at: float = math.inf  # by `monotonic`; never, unless the cause may pass
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+def is_due(retry_at: float) -> bool:
+    return monotonic() >= retry_at
+
+
+def failure_from(error: Exception, reason: str, remedy: str, every_tier: bool = False) -> TierFailure:
+    """Adds the error's cause to the reason. `remedy` is for a cause that will not pass."""
+    reason = f"{reason} ({one_line(error)})"
+    if may_pass(error):
+        remedy = "It will be tried again. Free some memory, or some disk for Triton's cache (TRITON_CACHE_DIR)"
+        return TierFailure(reason, remedy, every_tier, monotonic())
+    return TierFailure(reason, remedy, every_tier)
+
+
+@dataclass
+class Attempt:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    failure: TierFailure | None = None
+    pause: float = 0.0
+
+
+class Once(Generic[Result]):
+    """A result for each key. A thread waits only for another that is working on the same key."""
+
+    def __init__(self) -> None:
+        self.results: dict[Hashable, Result] = {}
+        self._attempts: dict[Hashable, Attempt] = {}
+        self._lock = threading.Lock()  # guards `_attempts` alone, and is never held during work
+
+    def get(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        """A `TierFailure` is raised again, without work, until it is due. Any other error is forgotten."""
+        with self._lock:
+            attempt = self._attempts.setdefault(key, Attempt())
+        with attempt.lock:
+            if key not in self.results:
+                if attempt.failure is not None and not is_due(attempt.failure.retry_at):
+                    raise replace(attempt.failure)
+                try:
+                    self.results[key] = work()
+                except TierFailure as failure:
+                    failure.retry_at = max(failure.retry_at, monotonic() + attempt.pause)
+                    attempt.pause = min(max(SHORTEST_PAUSE, 2 * attempt.pause), LONGEST_PAUSE)
+                    attempt.failure = replace(failure)  # a copy, as a traceback keeps the caller's tensors alive
+                    raise
+            return self.results[key]
+
+
+def in_thread(work: Callable[[], Result]) -> Future[Result]:
+    """Start the work in a new thread. If Python has none to give, as happens while it exits, do it in this one."""
+    future: Future[Result] = Future()
+
+    def fulfil() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # raised again by `result`
+            future.set_exception(error)
+
+    if threading.main_thread().is_alive():
+        with contextlib.suppress(RuntimeError):  # the process may have all the threads that it is allowed
+            threading.Thread(target=fulfil).start()
+            return future
+    fulfil()
+    return future

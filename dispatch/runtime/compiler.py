@@ -1,0 +1,240 @@
+"""Compile a launch for any GPU, present or not.
+
+Compiling apart from launching lets a failure choose another tier before anything has run, and lets a warm call
+skip Triton's search for the right variant, which takes longer than the smallest kernels do.
+
+Whatever Triton's own calls raise becomes a `TierFailure`. An error anywhere else is our bug, and reaches the caller.
+"""
+
+import ast
+import contextlib
+import functools
+import logging
+import math
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from dataclasses import replace
+from typing import Any, NamedTuple, SupportsIndex
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import JITCallable, mangle_type
+
+from dispatch.runtime import toolchain
+from dispatch.runtime.attempts import Once, TierFailure, failure_from, in_thread
+from dispatch.runtime.capabilities import Capabilities
+from dispatch.runtime.program import RESERVED, Launch, is_descriptor
+from dispatch.runtime.view import ALIGNMENT, View
+
+POINTER_TYPES = {
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+    torch.uint32: "*u32",
+    torch.uint64: "*u64",
+}
+LAUNCHER_KNOWN = ((3, 6), (3, 7), (3, 8), (3, 9))  # releases whose `CompiledKernel.run` takes what we pass it
+STREAM = object()  # stands for the current stream among a launch's arguments
+PATIENCE = 2.0  # seconds of compiling after which the user is told why the call is slow
+SEE_THE_PROBE = "Run `python -m dispatch` to see which kernels fail"
+
+Path = tuple[int, ...]  # a parameter's position, then positions inside tuples
+Starter = tuple[Callable[..., None], tuple[Any, ...]]
+
+
+class Variant(NamedTuple):
+    """All that the compiler is told. Launches with equal variants share their machine code."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[Path, Any], ...]
+    aligned: tuple[Path, ...]
+    options: tuple[tuple[str, Any], ...]
+
+
+@contextlib.contextmanager
+def asking_triton() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Triton raises many types, from its parser to ptxas
+        raise failure_from(error, "a kernel failed to compile", SEE_THE_PROBE) from error
+
+
+def hash_callees_first(function: JITCallable) -> None:
+    """Before Triton 3.8 a function's key in the disk cache depends on which of its callees already have theirs.
+
+    Without this, a process that met the kernels in another order than `--warm` did would compile them again.
+    """
+    if function.hash is None:
+        names = (node.id for node in ast.walk(function.parse()) if isinstance(node, ast.Name))
+        for callee in map(function.__globals__.get, names):
+            if isinstance(callee, JITCallable) and callee is not function:
+                hash_callees_first(callee)
+    hash(function)
+
+
+def constant(value: Any) -> Any:
+    """A traced size that is compiled into a kernel holds for its whole family."""
+    return int(value) if isinstance(value, SupportsIndex) and not isinstance(value, int) else value
+
+
+def variant_of(launch: Launch) -> Variant:
+    """Specialise as Triton does, on 1 and on multiples of 16, but make fewer variants of tuples, which hold strides.
+
+    `do_not_specialize` reaches into a tuple, and its members count as multiples only if all but the 1s are.
+    """
+    kernel, _, arguments = launch
+    with asking_triton():
+        hash_callees_first(kernel)
+    constants: list[tuple[Path, Any]] = []
+    aligned: list[Path] = []
+
+    def type_of(value: Any, path: Path, specialise: bool, may_align: bool = True) -> Any:
+        if isinstance(value, tuple):
+            together = specialise and all(item == 1 or item % ALIGNMENT == 0 for item in value)
+            types = [type_of(item, (*path, index), specialise, together) for index, item in enumerate(value)]
+            return getattr(value, "_make", tuple)(types)
+        if isinstance(value, View):
+            if specialise and value.data_ptr() % ALIGNMENT == 0:
+                aligned.append(path)
+            return POINTER_TYPES[value.dtype]
+        if is_descriptor(value):
+            with asking_triton():
+                return mangle_type(value)
+        if value is None or isinstance(value, tl.constexpr) or (specialise and value == 1):
+            constants.append((path, constant(getattr(value, "value", value))))
+            return "constexpr"
+        if specialise and may_align and value % ALIGNMENT == 0:
+            aligned.append(path)
+        return "i32" if value < 2**31 else "i64"
+
+    def parameter_types() -> Iterator[Any]:
+        for parameter in kernel.params:
+            value = arguments[parameter.name]
+            value = tl.constexpr(value) if parameter.is_constexpr else value
+            yield type_of(value, (parameter.num,), not parameter.do_not_specialize)
+
+    types = tuple(parameter_types())
+    options = {name: constant(value) for name, value in arguments.items() if name not in (*kernel.arg_names, RESERVED)}
+    return Variant(kernel, types, tuple(constants), tuple(aligned), tuple(options.items()))
+
+
+def compile_variant(variant: Variant, device: Capabilities) -> CompiledKernel:
+    signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
+    attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in variant.aligned}
+    # Fusion is part of the kernels' accuracy, and Triton has announced that it will default to off.
+    options = dict(variant.options, enable_fp_fusion=True)
+    with asking_triton():
+        source_type = ASTSource
+        if variant.kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource
+
+            source_type = GluonASTSource
+        source = source_type(variant.kernel, signature, dict(variant.constants), attributes)
+        return triton.compile(source, GPUTarget(device.backend, device.sm or device.arch, device.warp_size), options)
+
+
+# Both by variant and GPU, since a kernel that has been loaded belongs to one GPU.
+_compiled: Once[CompiledKernel] = Once()
+_loaded: Once[CompiledKernel] = Once()
+# Triton 3.6 builds a launcher in C for each kernel. With no compiler for that, compiling more kernels wastes time.
+_no_c_compiler: TierFailure | None = None
+
+
+def load(launches: Sequence[Launch], device: torch.device, capabilities: Capabilities) -> list[CompiledKernel]:
+    """Each launch's kernel, ready to run on a GPU of this machine. Those that are new compile in parallel."""
+    keys = [(variant_of(launch), device) for launch in launches]
+    if new := [key for key in dict.fromkeys(keys) if key not in _loaded.results]:
+        if _no_c_compiler is not None:
+            raise replace(_no_c_compiler)
+        toolchain.check_driver()
+        toolchain.check_architecture(capabilities)
+
+        def compile_once(key: tuple[Variant, torch.device]) -> CompiledKernel:
+            return _compiled.get(key, lambda: compile_variant(key[0], capabilities))
+
+        futures = [in_thread(functools.partial(compile_once, key)) for key in new]
+        if wait(futures, PATIENCE).not_done:
+            logging.getLogger("dispatch").warning(
+                "gluon-cholesky: compiling kernels, which Triton then keeps on disk. "
+                "`python -m dispatch --warm` does this ahead of time."
+            )
+        for key, future in zip(new, futures, strict=True):
+            _loaded.get(key, functools.partial(load_code, future.result(), device))
+    return [_loaded.results[key] for key in keys]
+
+
+def load_code(kernel: CompiledKernel, device: torch.device) -> CompiledKernel:
+    global _no_c_compiler
+    with torch.cuda.device(device):
+        try:
+            kernel[1, 1, 1]  # builds the launcher, loads the code and checks it against the GPU's limits
+        except Exception as error:  # Triton raises many types, from the C compiler to the driver
+            if "out of memory" in str(error):  # no tier could run without the GPU's memory
+                raise torch.OutOfMemoryError(f"cannot load a kernel: {error}. Free some GPU memory.") from error
+            if (failure := toolchain.c_compiler_failure(error)) and failure.retry_at == math.inf:
+                _no_c_compiler = replace(failure)
+            raise failure or failure_from(error, "a kernel failed to load", SEE_THE_PROBE) from error
+    return kernel
+
+
+def starter(compiled: CompiledKernel, launch: Launch, capabilities: Capabilities) -> Starter:
+    """A function that starts the kernel, and what it takes before the kernel's arguments. Tensors are addresses."""
+    if capabilities.triton in LAUNCHER_KNOWN:
+        with contextlib.suppress(AttributeError, TypeError, ValueError):  # a fork, or a build from between releases
+            return direct_starter(compiled, launch, capabilities)
+    return lambda programs, stream, *rest: compiled[programs, 1, 1](*rest, stream=stream), (launch[1], STREAM)
+
+
+def direct_starter(compiled: CompiledKernel, launch: Launch, capabilities: Capabilities) -> Starter:
+    """Skips Triton's launch hooks, and can reserve shared memory. Raises if the launcher is not as we know it."""
+    _, programs, given = launch
+    run, where = compiled.run, (programs, 1, 1, STREAM, compiled.function)
+    warps, ctas, shared = compiled.packed_metadata
+    no_hooks = ((warps, ctas, max(shared, given.get(RESERVED, 0))), None, None, None)
+    if capabilities.triton == (3, 6) and capabilities.sm and adds_nothing(run):
+        # Finding that no scratch is needed takes `run` a tenth of a call, so go straight to its C function.
+        return run.launch, (*where, run.launch_cooperative_grid, run.launch_pdl, None, None, *no_hooks)
+    return run, (*where, *no_hooks)
+
+
+def adds_nothing(run: Any) -> bool:
+    """Whether `run.launch` can do without `run`. That of 3.7 cannot, and a build on the way there may say 3.6."""
+    return not (run.global_scratch_size or run.profile_scratch_size or hasattr(run, "kernel_signature"))
+
+
+class Resources(NamedTuple):
+    registers: int | None  # None if the code cannot be read, as on Windows, where Triton has no `cuobjdump`
+    spilled_bytes: int | None
+    shared_bytes: int
+
+
+def resources_of(compiled: CompiledKernel) -> Resources:
+    """Read from the machine code, so it needs no GPU."""
+    if "cubin" in compiled.asm:
+        try:
+            cuobjdump = triton.knobs.nvidia.cuobjdump.path
+        except (RuntimeError, OSError):
+            return Resources(None, None, compiled.metadata.shared)
+        with tempfile.TemporaryDirectory() as folder:  # on Windows a temporary file cannot be opened a second time
+            with open(os.path.join(folder, "kernel.cubin"), "wb") as cubin:
+                cubin.write(compiled.asm["cubin"])
+            report = subprocess.check_output([cuobjdump, "-res-usage", cubin.name], text=True)
+        fields = r"REG:(\d+)", r"STACK:(\d+)"
+    elif "amdgcn" in compiled.asm:
+        report = compiled.asm["amdgcn"]
+        fields = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
+    else:  # TRITON_STORE_BINARY_ONLY keeps no assembly
+        return Resources(None, None, compiled.metadata.shared)
+    registers, spilled = (int(re.findall(field, report)[0]) for field in fields)
+    return Resources(registers, spilled, compiled.metadata.shared)

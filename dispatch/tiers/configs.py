@@ -1,0 +1,95 @@
+"""The numbers that change speed, and their defaults. `tuning` chooses others for a particular GPU."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from dispatch.runtime.capabilities import FAST_FLOAT64, Capabilities
+
+LARGEST_TINY = 8  # up to this order one lane solves a whole system
+LARGEST_FUSED = 64  # `solve` and `logdet` are one launch up to this order
+
+Numbers = TypeVar("Numbers")
+
+
+def knob(default: int, least: int, tried: tuple[int, ...]) -> Any:
+    """A number that is legal from `least` up, and the values that tuning tries."""
+    return dataclasses.field(default=default, metadata={"least": least, "tried": tried})
+
+
+@dataclass(frozen=True)
+class GluonConfig:
+    # Columns make one panel if there are at most `panel_width`, or if batch x rows x columns is at most `panel_area`.
+    panel_width: int = knob(512, 256, (256, 512, 1024, 2048))
+    panel_area: int = knob(1 << 24, 0, (0, 1 << 22, 1 << 23, 1 << 24, 1 << 25, 1 << 26))
+    # A panel works on as many matrices together as have this many rows between them.
+    cohort_rows: int = knob(1 << 15, 1, (1 << 14, 1 << 15, 1 << 16, 1 << 17, 1 << 19))
+    # Up to this batch x n, only four warps of `ryuko_panel` share an SM, on sm_90 and sm_100.
+    spaced_rows: int = knob(5 << 11, 0, (0, 5 << 11, 5 << 12))
+    # On sm_90, `hopper_panel` takes over from this n and this batch x n².
+    block_order: int = knob(384, 1, (1, 384, 1 << 30))
+    block_area: int = knob(1 << 24, 0, (0, 1 << 24, 1 << 26))
+    # Its panels have at most `block_width` columns, or at most `block_bytes` of one matrix's operands.
+    block_width: int = knob(4096, 256, (2048, 4096, 8192))
+    block_bytes: int = knob(1 << 28, 0, (0, 1 << 28, 1 << 29))
+    # Up to this batch x rows, each of its CTAs has an SM to itself. Beyond, squares of this many blocks start together.
+    alone_rows: int = knob(3 << 12, 0, (0, 3 << 12, 3 << 13))
+    block_group: int = knob(2, 1, (1, 2))
+    # On sm_90, the depths from which an update runs on `hopper_update`, and from which that takes tiles of 256 rows.
+    hopper_depth: int = knob(1, 1, (1, 512))
+    tall_depth: int = knob(4096, 1, (1024, 2048, 4096, 8192))
+
+
+@dataclass(frozen=True)
+class TritonConfig:
+    # An update takes the largest tiles, of 32, 64 or 128, that make at least this many.
+    fewest_tiles: int = knob(100, 1, (25, 100, 400))
+    # Tiles of 128 need more shared memory than some GPUs have.
+    largest_tile: int = knob(64, 32, (32, 64, 128))
+
+
+@dataclass(frozen=True)
+class SolveConfig:
+    """The numbers of the solves. No table changes them."""
+
+    # The Gluon tier leaves triangles up to this order to the portable `substitute`.
+    lane_order: int = 16
+    # Up to this many columns, `solve_q4` takes both sweeps of `cholesky_solve`, if L fits its registers.
+    warp_columns: int = 8
+    # `vector_solve` takes the whole triangle up to this many columns, or up to 32 if X has at most this many entries.
+    vector_columns: int = 2
+    vector_entries: int = 1 << 17
+    # Rows make one launch of `tile_solve` if there are at most `panel_rows`, or if X has at most `panel_entries`.
+    panel_rows: int = 512
+    panel_entries: int = 1 << 22
+    # This many of its chains advance together.
+    cohort_chains: int = 512
+    # A product with this many entries and this depth runs on `tile_product` or `hopper_product`.
+    large_entries: int = 1 << 20
+    large_depth: int = 256
+    # On sm_90, the depth from which that is `hopper_product` in float32. Only tests and the probe raise it.
+    product_depth: int = 1
+
+
+Config = GluonConfig | TritonConfig
+CONFIGS: dict[str, type[Config]] = {"gluon": GluonConfig, "triton": TritonConfig}
+
+
+def default_config(tier: str, dtype: torch.dtype, device: Capabilities) -> Config:
+    """Safe on every GPU. Where float64 is slow, arithmetic is the only limit, and a single panel wastes least of it."""
+    if tier == "gluon" and dtype == torch.float64 and device.sm not in FAST_FLOAT64:
+        return GluonConfig(panel_area=1 << 62)
+    return CONFIGS[tier]()
+
+
+class Setup(NamedTuple):
+    """All that a plan depends on besides its call."""
+
+    device: Capabilities
+    configs: tuple[Any, ...] = ()  # each takes the place of the tuned or default one of its class
+    emulated: bool = False  # whether something other than Triton's interpreter takes over ordinary launches
+
+    def given(self, kind: type[Numbers]) -> Numbers | None:
+        return next((config for config in self.configs if isinstance(config, kind)), None)

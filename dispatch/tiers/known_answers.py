@@ -1,0 +1,146 @@
+"""Check each kind of tensor-core product before its first use, on a GPU or a Triton that has never run our kernels.
+
+A product's layouts must match the instruction that Triton chooses. If they do not, the kernel still compiles and
+runs, and returns garbage with `info` 0.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from dispatch.runtime import runners
+from dispatch.runtime.aside import run_aside
+from dispatch.runtime.attempts import Once, TierFailure, in_thread
+from dispatch.runtime.capabilities import Capabilities
+from dispatch.runtime.program import Launch, Program
+from dispatch.runtime.view import View
+
+TRUSTED = {("sm_90", (3, 6)), ("sm_90", (3, 9))}  # the kernels' tests have passed on these
+OPERANDS = "LEFT", "RIGHT", "TOTAL"
+
+
+class Kind(NamedTuple):
+    """One way to multiply, which one of the `known_products` kernels can run."""
+
+    function: str
+    dtype: torch.dtype
+    form: str  # of the operands, or `tl.dot`'s precision
+    warps: tuple[int, int] = (4, 1)  # down and across
+
+    def __str__(self) -> str:
+        return f"{self.function} in {str(self.dtype).removeprefix('torch.')} ({self.form})"
+
+    def launch(self) -> Launch:
+        kernel, programs, arguments = self.on_meta_tensors()
+        tensors = {name: arguments[name] for name in OPERANDS}
+        return (
+            kernel,
+            programs,
+            arguments | {name: View.empty(t.shape, t.dtype, t.device) for name, t in tensors.items()},
+        )
+
+    def on_meta_tensors(self) -> Launch:
+        if self.function == "dot":
+            from triton_kernels.cholesky.known_products import launch_dot
+
+            return launch_dot(self.dtype, self.form, 16 * self.warps[0])
+
+        from gluon_kernels.known_products import launch_minus_product, launch_unscaled_product, launch_warpgroup_product
+
+        if self.function == "warpgroup_product":
+            return launch_warpgroup_product(self.form)
+        if self.function == "unscaled_product":
+            return launch_unscaled_product(self.dtype, *self.warps)
+        return launch_minus_product(self.dtype, self.form, *self.warps)
+
+    def program(self) -> Program:
+        launch = self.launch()
+        *inputs, total = (launch[2][name] for name in OPERANDS)
+        return Program([launch], inputs, [total])
+
+
+Arguments = dict[str, Any]
+
+
+def of_packed(given: Arguments, warps: tuple[int, int]) -> Kind:
+    """A panel multiplies the packed copy of L, and at reduced precision only its high part."""
+    form = "full" if given.get("PRECISION", "full") == "full" else "high"
+    return Kind("minus_product", given["FACTOR"].dtype, form, warps)
+
+
+def of_warpgroup(form: str) -> Kind:
+    return Kind("warpgroup_product", torch.float32, form)
+
+
+def of_dot(given: Arguments, result: str) -> Kind:
+    """Triton chooses the instruction by the tile and its warps. More than four warps get the same one as four."""
+    form = given["ARITHMETIC"] if given.get("UNITS") is None else "fp16"
+    return Kind("dot", given[result].dtype, form, (min(given["num_warps"], 4), 1))
+
+
+# Every kernel that multiplies on tensor cores, and the kinds that a launch of it uses.
+KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
+    "one_q4_128": lambda given: [of_packed(given, (given["num_warps"], 1))],
+    "ryuko_panel": lambda given: [of_packed(given, (1, 1))],
+    "split_update": lambda given: [Kind("minus_product", given["FACTOR"].dtype, given["PRECISION"], (2, 4))],
+    "hopper_panel": lambda given: [of_packed(given, (4, 1)), of_warpgroup(given["PRECISION"])],
+    "hopper_update": lambda given: [of_warpgroup(given["PRECISION"])],
+    "hopper_product": lambda given: [of_warpgroup("tf32")],
+    "tile_solve": lambda given: [Kind("unscaled_product", given["X"].dtype, "full", (1, 1))],
+    "tile_product": lambda given: [Kind("unscaled_product", given["C"].dtype, "full", (2, 4))],
+    "dot_update": lambda given: [of_dot(given, "C")],
+    "dot_product": lambda given: [of_dot(given, "C")],
+    "solve_gradient": lambda given: [of_dot(given, "GL")],
+}
+
+_checked: Once[None] = Once()
+
+
+def kinds_to_check(launches: Iterable[Launch], device: Capabilities) -> list[Kind]:
+    if device.interpreted or (device.arch, device.triton) in TRUSTED:
+        return []
+    found = (KINDS[kernel.__name__](given) for kernel, _, given in launches if kernel.__name__ in KINDS)
+    return list(dict.fromkeys(kind for kinds in found for kind in kinds))
+
+
+def check_products(launches: Iterable[Launch], where: torch.device, device: Capabilities) -> None:
+    """Raises `TierFailure` if a product that these launches use is wrong. Each kind runs once on each GPU."""
+    if where.type == "meta":  # a plan that is only looked at
+        return
+    for kind in kinds_to_check(launches, device):
+        if (kind, where) not in _checked.results:
+            # A new thread has none of the caller's modes, such as autocast, a default device or a memory pool.
+            work = functools.partial(check, kind, where, device)
+            in_thread(functools.partial(_checked.get, (kind, where), work)).result()
+
+
+def check(kind: Kind, where: torch.device, device: Capabilities) -> None:
+    program = kind.program()
+    operands, expected, tolerance = known_answer(kind, program)
+    (result,) = run_aside(lambda: runners.native_runner(program, where, device), operands, where)
+    if not torch.allclose(result.double(), expected, rtol=0, atol=tolerance):
+        software = "Triton {}.{}".format(*device.triton)
+        reason = f"{kind} gave a wrong answer for known matrices, on {device.arch} with {software}"
+        raise TierFailure(reason, "Install another release of Triton, and report this")
+
+
+def known_answer(kind: Kind, program: Program) -> tuple[list[torch.Tensor], torch.Tensor, float]:
+    """The operands, their result in float64, and a tolerance.
+
+    Entries are -1, 0 or 1, which every format holds exactly, so a row or column out of place is off by 1 or more.
+    Where the product claims its dtype's accuracy, each entry also gets a small second term that the next narrower
+    format would lose. The tolerance is half of one such term, which is far above rounding.
+    """
+    generator = torch.Generator().manual_seed(0)
+    small = 2.0**-30 if kind.dtype == torch.float64 else 2.0**-12
+
+    def entries(like: View) -> torch.Tensor:
+        first, second = torch.randint(-1, 2, (2, *like.shape), generator=generator, dtype=torch.float64)
+        return first if kind.form in ("high", "fast", "coarse", "fp16") else first + small * second
+
+    operands = *program.inputs, *program.results
+    left, right, total = exact = [entries(operand) for operand in operands]
+    expected = total.addmm(left, right.mT, alpha=1 if kind.function == "unscaled_product" else -1)
+    return [each.to(view.dtype) for each, view in zip(exact, operands, strict=True)], expected, small / 2

@@ -1,0 +1,115 @@
+"""The primitives from which an operation lists its launches, on the portable kernels.
+
+Each takes tensors with one batch dimension. Importing this module imports Triton.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dispatch.runtime.capabilities import CDNA
+from dispatch.runtime.program import Launch
+from dispatch.tiers import tuning
+from dispatch.tiers.blocked import LOWER, UPPER, Triangle, factor_blocked, solve_blocked, width
+from dispatch.tiers.configs import LARGEST_TINY, Setup, SolveConfig, TritonConfig
+from dispatch.tiers.precision import arithmetic_for
+from triton_kernels.cholesky.elimination import launch_eliminate
+from triton_kernels.cholesky.panel import WIDTH, launch_panel
+from triton_kernels.cholesky.product import launch_product
+from triton_kernels.cholesky.quantized import launch_choose_units, quantized_for
+from triton_kernels.cholesky.substitution import launch_substitute
+from triton_kernels.cholesky.tiny import launch_tiny_solve
+from triton_kernels.cholesky.update import launch_update
+
+
+class Portable:
+    """For one call, whose matrices are of the given batch and order."""
+
+    def __init__(self, setup: Setup, batch: int, matrix: Tensor) -> None:
+        self.setup, self.device, self.config = setup, setup.device, setup.given(SolveConfig) or SolveConfig()
+        self.size = batch, matrix.shape[-1], matrix.dtype
+        self.numbers: dict[str, int] = {}  # of each config that has been used, for the record
+
+    def factor(self, A: Tensor, L: Tensor, info: Tensor, sizes: Tensor | None, precision: str) -> Iterator[Launch]:
+        """L Lᵀ = A, of which the lower triangle is read. L may be A."""
+        (batch, n, _), self.numbers = A.shape, self.numbers | vars(self.tiles)
+        quantized = None if arithmetic_for("triton", precision, batch, n, self.setup) == "full" else quantized_for(A)
+        operand, units = quantized or (L, None)
+
+        def panel(current: Tensor, columns: slice) -> list[Launch]:
+            return launch_panel(current, L, info, sizes, columns, quantized)
+
+        def update(current: Tensor, finished: slice, columns: slice) -> Launch:
+            first, count = columns.start, width(columns)
+            size, L21 = self._tile(batch * count * (n - first - count // 2), count), operand[:, first:, finished]
+            matrices = current[:, first:, columns], L[:, first:, columns], L21, L21[:, :count].mT
+            return launch_update(*matrices, size, self.dot_arithmetic, "above C", sizes, first, units)
+
+        if quantized is not None:
+            yield launch_choose_units(A, quantized)
+        yield from factor_blocked(A, L, lambda columns: width(columns) <= WIDTH.value, panel, update)
+
+    def triangular(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Iterator[Launch]:
+        """X := T⁻¹ B. X may be B."""
+        self.numbers |= vars(self.config)
+        return solve_blocked(T, B, X, form, self._is_panel, self._panel, self._update)
+
+    def there_and_back(self, L: Tensor, B: Tensor, X: Tensor) -> list[Launch]:
+        """L Y = B,  Lᵀ X = Y"""
+        self.numbers |= vars(self.config)
+        if self._in_lanes(X):
+            return [self._by_lanes(L, B, X, LOWER, and_back=True)]
+        return [*self.triangular(L, B, X, LOWER), *self.triangular(L.mT, X, X, UPPER)]
+
+    def product(self, A: Tensor, B: Tensor, C: Tensor, scale: float, part: str, upper: bool) -> Launch:
+        """C := scale x A B. See `ops.product` for `part` and `upper`."""
+        return launch_product(C, A, B, scale, part, upper, *self._tiling(C))
+
+    def fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
+        """X := A⁻¹ B, or with no B the log-determinant, up to the order LARGEST_FUSED."""
+        return launch_tiny_solve(A, B, X, info) if A.shape[-1] <= LARGEST_TINY else self._fused(A, B, X, info)
+
+    def prologue(self) -> list[Launch]:
+        """What has to run before the launches that were asked for so far."""
+        return []
+
+    @property
+    def dot_arithmetic(self) -> str:
+        """The fastest `tl.dot` precision that keeps the dtype's accuracy. Triton's default, TF32, does not."""
+        if self.size[-1] == torch.float64 or self.device.interpreted:
+            return "ieee"
+        return "tf32x3" if self.device.sm >= 80 else "bf16x6" if self.device.arch in CDNA else "ieee"
+
+    @functools.cached_property
+    def tiles(self) -> TritonConfig:
+        return tuning.config_for("triton", *self.size, self.setup)
+
+    def _tile(self, area: int, least_side: int) -> int:
+        """The largest tile that still gives enough programs to fill the GPU, for this many entries of the batch."""
+        legal = (size for size in (128, 64) if size <= self.tiles.largest_tile and size < 2 * least_side)
+        return next((size for size in legal if area > (self.tiles.fewest_tiles - 1) * size**2), 32)
+
+    def _tiling(self, C: Tensor) -> tuple[int, str]:
+        return 16 if max(C.shape[1:]) <= 16 else self._tile(C.numel(), min(C.shape[1:])), self.dot_arithmetic
+
+    def _in_lanes(self, X: Tensor) -> bool:
+        return X.shape[1] <= 32
+
+    def _is_panel(self, X: Tensor) -> bool:
+        return self._in_lanes(X)
+
+    def _panel(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Launch:
+        return self._by_lanes(T, B, X, form)
+
+    def _by_lanes(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle, and_back: bool = False) -> Launch:
+        if T.shape[-1] <= LARGEST_TINY:
+            return launch_tiny_solve(T, B, X, None, upper=form.upper, unit=form.unit, and_back=and_back)
+        return launch_substitute(T, B, X, upper=form.upper, unit=form.unit, and_back=and_back)
+
+    def _fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
+        return launch_eliminate(A, B, X, info)
+
+    def _update(self, B2: Tensor, X2: Tensor, T21: Tensor, X1: Tensor, form: Triangle) -> Launch:
+        return launch_update(B2, X2, T21, X1, *self._tiling(X2), "below B" if form.upper_b else "")

@@ -1,0 +1,176 @@
+"""Every kernel compiles for every supported architecture, with no GPU needed."""
+
+import json
+
+import pytest
+import torch
+
+from dispatch.call import OPS, Sample
+from dispatch.cli.survey import distinct_jobs
+from dispatch.ops.factor import plain_factor
+from dispatch.runtime.capabilities import Capabilities
+from dispatch.runtime.compiler import variant_of
+from tests.support import python
+
+EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
+HOPPER = {"hopper_panel", "hopper_update"}
+PORTABLE = {"factor_block", "solve_below", "dot_update"}
+SOLVES = {"solve_q4", "clear_flags", "vector_solve", "tile_solve", "tile_product"}
+PORTABLE_SOLVES = {"eliminate", "tiny_solve", "substitute", "identity", "tiny_product", "dot_product", "solve_gradient"}
+PORTABLE_SOLVES |= {"residual"}
+
+
+def names(tier, dtype, ragged=False, precision="full"):
+    wanted = dict(dtype=dtype, ragged=ragged, precision=precision).items()
+    return {kernel["name"] for kernel in tier["kernels"] if wanted <= kernel.items()}
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
+    result = python("tools/probe.py", "--arch", arch, "--json", "--require", "gluon")
+    report = json.loads(result.stdout)
+    gluon, triton, _ = report["targets"][0]["tiers"]
+    expected = set() if arch in ("sm_75", "gfx942") else EITHER_DTYPE
+    single = expected and expected | {"two_q4_64"} | (HOPPER if arch == "sm_90" else set())
+    assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
+    assert names(gluon, "float32") == (single and single | SOLVES | ({"hopper_product"} if arch == "sm_90" else set()))
+    assert names(gluon, "float64") == (expected and expected | SOLVES - {"clear_flags"})  # which has no dtype
+    assert names(gluon, "float32", ragged=True) == single - {"eight_q4", "two_q4_64"}  # these share four_q4's body
+    assert names(gluon, "float64", ragged=True) == expected - {"eight_q4"}
+    assert names(triton, "float32") == names(triton, "float64") == PORTABLE | PORTABLE_SOLVES
+    assert names(triton, "float32", ragged=True) == PORTABLE
+    blocked = single & {"prepare", "ryuko_panel", "split_update", *HOPPER}
+    assert names(gluon, "float32", precision="fast") == blocked - {"prepare"}  # which is that of full precision
+    assert names(gluon, "float32", precision="coarse") == (blocked if arch in ("sm_90", "sm_120") else set())
+    assert names(triton, "float32", precision="fast") == {"choose_units", "solve_below", "dot_update"}
+    for kernel in gluon["kernels"] + triton["kernels"]:
+        assert (kernel["error"], kernel["ran"]) == (None, False)
+        assert 1 <= kernel["registers"] <= (512 if arch == "gfx942" else 255)
+
+
+def test_the_reported_registers_are_those_that_the_assembler_was_allowed():
+    """A lane that holds a triangle of 28 doubles needs 56 registers for that alone."""
+    code = """
+import json
+from dispatch.runtime import capabilities, compiler
+from tests.runtime.test_compilation import samples_for, torch, variants_of
+(free,) = variants_of(samples_for([(5, 7)], dtype=torch.float64))
+capped = free._replace(options=(*free.options, ("maxnreg", 32)))
+compiled = [compiler.compile_variant(each, capabilities.of_arch("sm_90")) for each in (free, capped)]
+print(json.dumps([compiler.resources_of(each)._asdict() for each in compiled]))
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+    free, capped = json.loads(result.stdout)
+    assert (free["registers"] >= 56, free["spilled_bytes"]) == (True, 0)
+    assert (capped["registers"], capped["spilled_bytes"] > 0) == (32, True)
+
+
+def test_other_layouts_compile():
+    """The stand-in ignores layouts, so only the compiler can find a wrong one."""
+    code = """
+import torch
+from dispatch.call import OPS
+from dispatch.cli import survey
+from dispatch.ops.factor import plain_factor
+from dispatch.runtime import capabilities
+from dispatch.runtime.view import View
+device, samples, meta = capabilities.of_arch("sm_90"), [], torch.device("meta")
+for sample in survey.one_of_each(meta, device):
+    call, calls = sample.call, []
+    n, dtype = call.n, call.matrix.dtype
+    if call.op.name == "solve":
+        calls = [OPS["cholesky_solve"].plain(2, 19, 3, dtype, meta, True)]
+    elif call.op.name == "solve_triangular":
+        T, B = View.empty((2, n, n), dtype, meta), View.empty((2, call.columns, n), dtype, meta)
+        from_the_right = call._replace(inputs=(T, B), options=(True, False, False))
+        calls = [from_the_right, call.op.plain(2, n - 1, call.columns, dtype, meta, True, True, False)]
+    elif call.op.name == "cholesky" and call.inputs[1] is None:
+        upper = plain_factor(5, n, dtype, meta, upper=True, precision=call.options[2], ragged=True)
+        n = max(2, n - 5)
+        strided = View((2, n, n), (2 * n * n, 2 * n, 2), dtype, meta, 4 // dtype.itemsize)
+        calls = [upper, call._replace(inputs=(strided, None))]
+    samples += [sample._replace(call=each) for each in calls if sample.tier == "gluon"]
+print({result.get("error") for result in survey.compile_jobs(survey.distinct_jobs(samples, device))})
+"""
+    result = python("-c", code)
+    assert result.stdout == "{None}\n", result.stderr
+
+
+META, H100 = torch.device("meta"), Capabilities("cuda", "sm_90", triton=(3, 6))
+
+
+def variants_of(samples):
+    return {variant_of(job.launch()) for job in distinct_jobs(samples, H100)}
+
+
+def samples_for(shapes, tier="gluon", dtype=torch.float32, upper=False):
+    return (Sample(tier, plain_factor(*shape, dtype, META, upper)) for shape in shapes)
+
+
+@pytest.mark.parametrize("batch", [1, 3, 10, 24, 100, 200, 512])
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_growing_order_compiles_at_most_twenty_kernels(batch, upper, dtype):
+    assert len(variants_of(samples_for(((batch, n) for n in range(1, 1101)), dtype=dtype, upper=upper))) <= 20
+
+
+@pytest.mark.parametrize("op, options", [("solve", ("solve",)), ("cholesky_solve", (False,))])
+@pytest.mark.parametrize("columns", [1, 512])
+def test_a_growing_solve_compiles_few_kernels(op, options, columns):
+    orders = range(17, 65 if op == "solve" else 600)
+    calls = (OPS[op].plain(1, n, columns, torch.float64, META, *options) for n in orders)
+    assert len(variants_of(Sample("gluon", call) for call in calls)) <= 12
+
+
+def test_the_portable_tier_does_too():
+    code = """
+from tests.runtime.test_compilation import samples_for, torch, variants_of
+shapes = [(512, n) for n in (*range(1, 130), *range(1050, 1101))]
+print(max(len(variants_of(samples_for(shapes, "triton", dtype))) for dtype in (torch.float32, torch.float64)))
+"""
+    assert int(python("-c", code).stdout) <= 20
+
+
+def test_warming_covers_contiguous_input():
+    code = """
+from dispatch import drop_in
+from dispatch.cli.survey import everyday
+from dispatch.planning import selection
+from dispatch.runtime import runners
+from dispatch.tiers.configs import Setup
+from tests.runtime.test_compilation import *
+warmed = variants_of(everyday(META, H100))
+shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
+calls = [OPS["cholesky_solve"].plain(*shape, 1, torch.float32, META, False) for shape in shapes]
+used = variants_of(samples_for(shapes)) | variants_of(samples_for(shapes, dtype=torch.float64))
+print(used | variants_of(Sample("gluon", call) for call in calls) <= warmed)
+launched, library = set(), drop_in.replace_operators("CPU")
+def listing(program, *_):
+    launched.update(map(variant_of, program.launches))
+    return lambda inputs, out: (out, *[torch.zeros(3, dtype=torch.int32)] * (len(program.results) - 1))
+runners.native_runner = listing
+with selection.assuming(Setup(H100)):
+    for n, columns in ((5, 2), (30, 1), (100, 50), (801, 801)):
+        A, B = torch.empty(3, n, n), torch.empty(3, n, columns)
+        torch.linalg.cholesky_ex(A), torch.cholesky_solve(B, A.mT), torch.cholesky_inverse(A.mT)
+        torch.linalg.solve_triangular(A.mT, B, upper=False), torch.linalg.solve_triangular(A, B, upper=True)
+print(bool(launched), {variant.kernel.__name__ for variant in launched - warmed})
+"""
+    result = python("-c", code)
+    assert result.stdout == "True\nTrue set()\n", result.stderr
+
+
+def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():
+    code = """
+import sys, torch
+from dispatch.runtime import capabilities, compiler
+from dispatch.cli import survey
+device = capabilities.of_arch("sm_90")
+samples = survey.one_of_each(torch.device("meta"), device)
+launches = [launch for sample in samples for launch in survey.program_of(sample, device).launches]
+print(sorted({compiler.variant_of(launch).kernel.cache_key for launch in launches[:: int(sys.argv[1])]}))
+"""
+    forwards, backwards = (python("-c", code, step) for step in (1, -1))
+    assert forwards.returncode == 0, forwards.stderr
+    assert forwards.stdout == backwards.stdout
