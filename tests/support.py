@@ -26,6 +26,8 @@ DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 SM = capabilities.of_device(DEVICE).sm if GPU else 90
 H100 = Capabilities("cuda", "sm_90", triton=(3, 6))
 ROOT = Path(__file__).parents[1]
+# Once `torch.compile` has run, Triton is pointed at torch's own ptxas, which may lack the oldest architectures.
+NOT_INHERITED = {"TRITON_INTERPRET", *{"TRITON_PTXAS_PATH"} - set(os.environ)}
 
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 large = pytest.mark.xdist_group("large")  # one at a time, since each may take tens of gigabytes
@@ -295,7 +297,7 @@ def assert_solution(M, X, B, theirs):
 
 def python(*arguments, timeout=900, **environment):
     """Run Python in the checkout, outside the interpreter, which cannot share a process with the compiler."""
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, cwd=ROOT, env=inherited | environment, capture_output=True, text=True, timeout=timeout

@@ -63,8 +63,10 @@ class Operator(Op):
     def for_user(self, inputs: tuple[Tensor, ...], options: tuple[Any, ...], out: Tensor | None = None) -> Any:
         """The body of a public function. Handles what only a user brings: a wrong type, a DTensor, `out`."""
         name = self.name
-        for index, tensor in enumerate(inputs):
-            check_tensor(name, self.operands[index], tensor)
+        for operand, tensor in zip(self.operands, inputs, strict=False):
+            check_tensor(name, operand, tensor)
+        if out is None and type(inputs[0]) is type(inputs[-1]) is Tensor:  # the usual way
+            return self.__call__(*inputs, *options)
         if out is not None:
             check_out(name, "out", out, *self.shapes(*inputs, *options)[0], inputs[0].device)
             check_untracked(name, *inputs, out)

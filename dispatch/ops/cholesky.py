@@ -98,11 +98,12 @@ def explain(
     options = _checked("cholesky", A, upper, out, tier, precision, sizes)
     if is_sharded(A):
         A = local_shards("cholesky", {"A": A})[0]
-    if is_plain(A) and (sizes is None or is_plain(sizes)):
-        return explain_call(A, sizes, out if out is not None and is_plain(out) else None, options)
-    # They have no address, so take aligned ones.
-    ragged = None if sizes is None else (A.shape[:-2], contiguous_strides(A.shape[:-2]), torch.int64, A.device, 0)
-    return plan_for(FACTOR, options, None, (A.shape, A.stride(), A.dtype, A.device, 0), ragged).record
+    if not is_plain(A):  # it has no address, so take an aligned one
+        ragged = None if sizes is None else (A.shape[:-2], contiguous_strides(A.shape[:-2]), torch.int64, A.device, 0)
+        return plan_for(FACTOR, options, None, (A.shape, A.stride(), A.dtype, A.device, 0), ragged).record
+    if sizes is not None and not is_plain(sizes):
+        sizes = A.new_empty(A.shape[:-2], dtype=torch.int64)
+    return explain_call(A, sizes, out if out is not None and is_plain(out) else None, options)
 
 
 def _checked(

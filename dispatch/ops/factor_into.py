@@ -30,7 +30,9 @@ def plan_into(A: Tensor, sizes: Sizes, out: Tensor, options: Options) -> Plan | 
 
 def factor_into(A: Tensor, sizes: Sizes, out: Tensor, out_info: Place, options: Options) -> Tensor:
     """Returns `info`."""
-    if sizes is not None and any(place is not None and shares_storage(sizes, place) for place in (out, out_info)):
+    if sizes is not None and any(
+        isinstance(place, Tensor) and shares_storage(sizes, place) for place in (out, out_info)
+    ):
         sizes = sizes.clone()
     whole = plan_into(A, sizes, out, options) if out is A or out.shape == A.shape else None
     record = explain_call(A, sizes, out, options) if whole is None else whole.record  # any error precedes any write

@@ -30,8 +30,8 @@ SURE_FACTOR = SureFactor()
 
 def factor_or_redo(A: torch.Tensor, sizes: Sizes, out: Place, options: Options) -> Results:
     """The factor is `out` only if that leaves A whole for a second try. Otherwise the caller has to copy it."""
-    if sizes is not None and out is not None:
-        sizes = sizes.clone()  # `out` may share its memory
+    if sizes is not None:
+        sizes = sizes.to(torch.int64, copy=out is not None)  # `out` may share its memory
     direct = None
     if out is not None and out.shape == A.shape and not overlap(A, out, may_coincide=False):
         direct = plan_into(A, sizes, out, options)

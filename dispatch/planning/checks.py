@@ -50,15 +50,18 @@ def check_system(
             f"and B is {B.dtype} on {B.device}. Convert one with to()."
         )
     check_matrices(op, "B", B.shape, B.dtype, square=False)
-    shapes = f"{name} of shape {tuple(matrix.shape)} and B of shape {tuple(B.shape)}"
+
+    def shapes() -> str:
+        return f"{name} of shape {tuple(matrix.shape)} and B of shape {tuple(B.shape)}"
+
     if B.shape[-2 if left else -1] != matrix.shape[-1]:
         wanted = f"{matrix.shape[-1]} {'rows' if left else 'columns'}"
-        raise RuntimeError(f"{op}: incompatible shapes, {shapes}. B must have {wanted}.")
+        raise RuntimeError(f"{op}: incompatible shapes, {shapes()}. B must have {wanted}.")
     try:
         batch = (broadcast_sizes if isinstance(B, View) else torch.broadcast_shapes)(matrix.shape[:-2], B.shape[:-2])
     except RuntimeError as error:
         remedy = "Batch dimensions are matched from the right, and must be equal or 1."
-        raise RuntimeError(f"{op}: the batches of {shapes} do not broadcast. {remedy}") from error
+        raise RuntimeError(f"{op}: the batches of {shapes()} do not broadcast. {remedy}") from error
     return (*batch, matrix.shape[-2] if left else B.shape[-2], B.shape[-1])
 
 

@@ -11,10 +11,10 @@ from dispatch import records
 from dispatch.call import Op
 from dispatch.planning.families import cached, describe
 from dispatch.planning.plans import Plan
-from dispatch.planning.selection import select
+from dispatch.planning.selection import retry_if_due, select
 from dispatch.runtime.program import Inputs, Results
 
-plan_for = cached(select)
+plan_for = cached(select)  # `select` runs only for the first call of a family of shapes
 
 
 def run(op: Op, inputs: Inputs, options: tuple[Any, ...]) -> Results:
@@ -33,6 +33,7 @@ def run_on_kernels(op: Op, inputs: Inputs, options: tuple[Any, ...]) -> Results:
     """For a derivative's steps as one plan, which saves host time. Returns nothing if no kernel of ours would run."""
     record, replay = plan(op, inputs, options)
     if record.tier == "torch" or not record.kernels:
+        retry_if_due(replay)  # as running it would have
         return ()
     results = replay(inputs)
     records.write(record)

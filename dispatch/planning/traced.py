@@ -9,7 +9,8 @@ decided something. That is written out as a function, which for one of the small
         return Plan(record, partial(replay, ..., (programs, batch, n, ...)))
 
 So a plan holds its sizes in tuples, dataclasses or the arguments of a `partial`, where `Trace.function` finds them,
-and never in a closure. `int`, `range` and `len` are safe, but narrow the family to that one value.
+and never in a closure.
+`int(size)`, `range(size)` and `str(size)` are safe, but narrow the family to that one value.
 """
 
 import dataclasses
@@ -23,6 +24,8 @@ from dispatch.records import FrozenMapping
 
 def traced_operator(symbol: str, function: Callable[[int, int], Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: "Traced", other: Any) -> Any:
+        if isinstance(other, float):
+            raise TypeError(f"a traced size cannot take part in `{symbol} {other}`. Plan with integers.")
         if not isinstance(other, (int, Traced)):
             return NotImplemented
         return self.trace.apply(symbol, function, *((other, self) if reflected else (self, other)))
@@ -62,8 +65,7 @@ class Traced:
         return self.example
 
     def __format__(self, specification: str) -> str:
-        """For an error's message, after which there is no plan."""
-        return format(self.example, specification)
+        return format(int(self), specification)
 
     def __repr__(self) -> str:
         return f"{self}"
@@ -83,7 +85,8 @@ class Trace:
         self.finished = False
 
     def apply(self, symbol: str, function: Callable[[int, int], Any], left: Any, right: Any) -> Any:
-        assert not self.finished, "a plan kept a size where `Trace.function` does not look, such as in a closure"
+        if self.finished:
+            raise RuntimeError("a plan kept a size where `Trace.function` does not look, such as in a closure")
         first, second = (each.name if isinstance(each, Traced) else str(int(each)) for each in (left, right))
         if (symbol, second) in (("+", "0"), ("-", "0"), ("*", "1"), ("//", "1")) or (first, symbol) == ("0", "*"):
             return left
@@ -120,8 +123,11 @@ class Trace:
             return value.name if isinstance(value, Traced) else names[id(value)]
 
         def source_of(value: Any) -> str | None:
-            if isinstance(value, partial) and rebuilt(value.args):
-                return f"{name_of(type(value))}({name_of(value.func)}, *{name_of(value.args)})"
+            if isinstance(value, partial) and (rebuilt(value.args) or rebuilt(value.keywords)):
+                arguments = f"*{name_of(value.args)}" + f", **{name_of(value.keywords)}" * bool(value.keywords)
+                return f"{name_of(type(value))}({name_of(value.func)}, {arguments})"
+            if isinstance(value, slice) and (rebuilt(value.start) or rebuilt(value.stop)):
+                return f"slice({name_of(value.start)}, {name_of(value.stop)}, {name_of(value.step)})"
             if isinstance(value, (tuple, list)) and any(map(rebuilt, value)):
                 items = "".join(f"{name_of(item)}, " for item in value)
                 return f"{name_of(type(value))}({items})" if hasattr(value, "_fields") else f"({items})"

@@ -61,8 +61,10 @@ def entries_for(device: Capabilities) -> tuple[Entry, ...]:
 
 def config_for(tier: str, batch: int, n: int, dtype: torch.dtype, setup: Setup) -> Any:
     """The one given, or that of the first entry which covers the problem, or else the default."""
+    if given := setup.given(CONFIGS[tier]):  # the tuner's, which must work beside a malformed table
+        return given
     covering = (entry.config for entry in entries_for(setup.device) if entry.covers(tier, batch, n, dtype))
-    return setup.given(CONFIGS[tier]) or next(covering, None) or default_config(tier, dtype, setup.device)
+    return next(covering, None) or default_config(tier, dtype, setup.device)
 
 
 def read_table(path: Path) -> tuple[Entry, ...]:

@@ -76,14 +76,13 @@ LAYOUTS = [
     lambda *shape, dtype: empty(*shape[-2:], dtype=dtype).expand(shape),
     lambda *shape, dtype: empty(shape[1], shape[0], *shape[2:], dtype=dtype).transpose(0, 1),
 ]
-OPTIONS = {
-    "cholesky": [("cholesky", False, "full"), ("cholesky", True, "full"), ("cholesky", False, "coarse")],
-    "product": [(1.0, "whole", False)],
-    "solve_triangular": [(False, True, False), (True, False, False)],
-    "solve": [("solve",)],
-    "logdet": [()],
-    "residual": [()],
-}
+# Besides those of each operation's own samples and everyday calls.
+MORE_OPTIONS = {"product": [(1.0, "whole", False)], "solve_triangular": [(True, False, False)]}
+
+
+def options_of(op):
+    calls = [*(sample.call for sample in op.samples(torch.float32, META, H100)), *op.everyday(40, torch.float32, META)]
+    return list(dict.fromkeys([*(call.options for call in calls), *MORE_OPTIONS.get(op.name, [])]))
 
 
 def sizes_near(draw, most):
@@ -114,8 +113,8 @@ def test_a_family_launches_what_the_planner_would(op, tier, largest, started, pl
     """Short walks in steps of one, which cross the edges of families, from random places."""
     draw, calls = random.Random(op.name), 0
     for _ in range(12):
-        options, layout = draw.choice(OPTIONS.get(op.name, [(False,), (True,)])), draw.choice(LAYOUTS)
-        dtype = torch.float32 if "coarse" in options else draw.choice([torch.float32, torch.float64])
+        options, layout = draw.choice(options_of(op)), draw.choice(LAYOUTS)
+        dtype = torch.float32 if op.labels(*options)[1] != "full" else draw.choice([torch.float32, torch.float64])
         n = sizes_near(draw, largest)
         size = [draw.choice([1, 2]), sizes_near(draw, max(2, min(10**5, 2**27 // n**2))), n, sizes_near(draw, 3000)]
         for _ in range(10):
@@ -134,7 +133,7 @@ def test_a_family_launches_what_the_planner_would(op, tier, largest, started, pl
 @pytest.mark.parametrize("name, most", [("cholesky", 8), ("cholesky_solve", 12), ("cholesky_backward", 24)])
 @pytest.mark.parametrize("growing", ["batch", "n"])
 def test_a_job_that_grows_is_planned_a_few_times(name, most, growing, started, planner_runs):
-    op, options = OPS[name], (*OPTIONS.get(name, [(False,)])[0], None)
+    op, options = OPS[name], (*options_of(OPS[name])[0], None)
     for size in range(200, 680):
         batch, n = (size * 7, 8) if growing == "batch" else (1, size)
         A = empty(batch, n, n, dtype=torch.float64)
@@ -208,8 +207,22 @@ def test_a_size_that_python_reads_narrows_the_family():
     assert (family(3, 9)(), family(2, 9)) == (12, NotImplemented)
 
 
+def test_sizes_are_found_in_keywords_and_slices_and_guarded_in_text():
+    trace = Trace([3, 4])
+    first, second = trace.inputs
+    family = trace.function((partial(dict, [("a", first)], b=True), partial(dict, c=slice(1, first)), f"{second}"))
+    positional, keyword, text = family(7, 4)
+    assert (positional(), keyword(), text) == ({"a": 7, "b": True}, {"c": slice(1, 7)}, "4")
+    assert family(7, 5) is NotImplemented
+
+
+def test_a_size_is_never_compared_with_a_float():
+    with pytest.raises(TypeError, match="integers"):
+        Trace([3]).inputs[0] == 3.0  # noqa: B015
+
+
 def test_a_size_hidden_in_a_closure_is_an_error():
     trace = Trace([3])
     family = trace.function(lambda: trace.inputs[0] + 1)
-    with pytest.raises(AssertionError, match="closure"):
+    with pytest.raises(RuntimeError, match="closure"):
         family(4)()

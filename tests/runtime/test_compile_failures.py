@@ -183,6 +183,22 @@ def test_a_plan_that_is_cached_after_another_threads_retry_is_not_kept_for_good(
     assert [call().tier for _ in range(2)][-1] == "gluon"
 
 
+def test_a_backward_pass_in_one_plan_is_tried_again_too(machine):
+    def backward():
+        X = dispatch.cholesky_solve(torch.ones(8, 40, 1), torch.eye(40).repeat(8, 1, 1).requires_grad_())
+        X.backward(torch.ones_like(X))
+        return dispatch.last_record().op
+
+    def fail(name):
+        if name == "solve_gradient":
+            raise DISK_FULL
+
+    machine.on_compile.side_effect = fail
+    assert backward() == "product"
+    machine.on_compile.side_effect, machine.now = None, 1000
+    assert [backward() for _ in range(2)][-1] == "cholesky_solve_backward"
+
+
 def test_a_pinned_tier_is_tried_again_too(machine):
     machine.on_compile.side_effect = [MemoryError, None]
     with pytest.raises(dispatch.TierUnavailable, match="MemoryError"):
