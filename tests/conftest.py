@@ -13,13 +13,21 @@ pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--trust", action="store_true", help="also run compute-sanitizer and the soak, on the GPU")
     parser.addoption("--matrices", metavar="FOLDER", help="as --matrices=FOLDER: also factor its symmetric .mtx files")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes long on two cores, and runs only with --slow or --trust")
     if config.getoption("--trust") and not torch.cuda.is_available():
         raise pytest.UsageError("--trust needs a GPU, and torch finds none. Leave it out to test on the CPU.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--slow") or config.getoption("--trust")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture

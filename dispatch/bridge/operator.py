@@ -15,13 +15,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from dispatch import records
-from dispatch.bridge.outputs import deliver, increment_version, takes_result
+from dispatch.bridge.outputs import deliver, takes_result
 from dispatch.bridge.sharded import is_sharded, shardwise
 from dispatch.bridge.tensors import has_tangent, is_plain, is_tracked
 from dispatch.call import Op, Shapes
 from dispatch.planning.checks import check_out, check_tensor, check_untracked
 from dispatch.planning.execution import plan, run
-from dispatch.runtime.internals import below_autograd, forward_mode
+from dispatch.runtime.internals import below_autograd, forward_mode, increment_version
 
 LIBRARY = torch.library.Library("gluon_cholesky", "DEF")
 

@@ -1,14 +1,11 @@
-"""Writing to a caller's `out`: which memory it may share, and telling torch of the write."""
+"""Writing to a caller's `out`: which memory it may share."""
 
 import functools
 
 import torch
 
-from dispatch.runtime import internals
 from dispatch.runtime.internals import read_address
 from dispatch.runtime.view import has_one_batch_stride
-
-increment_version, shares_storage = internals.increment_version, internals.shares_storage
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

@@ -76,9 +76,8 @@ class Factor(Operator):
             arithmetic = arithmetic_for(record.tier, record.precision, math.prod(call.batch()), call.n, setup)
             record = replace(record, details=FrozenMapping(arithmetic=arithmetic))
         if sizes and not suits_kernels(sizes):
-            record, inner = self.plan(
-                record, call._replace(inputs=(A, A.new_empty(sizes.shape, dtype=torch.int64))), setup
-            )
+            converted = A.new_empty(sizes.shape, dtype=torch.int64)
+            record, inner = self.plan(record, call._replace(inputs=(A, converted)), setup)
             return Plan(record, partial(convert_sizes, inner))
         if A.numel() == 0:
             return torch_plan(record, call, factor_nothing)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dispatch import records
-from dispatch.bridge.outputs import deliver, increment_version, overlap, shares_storage
+from dispatch.bridge.outputs import deliver, overlap
 from dispatch.ops.factor import FACTOR, Options
 from dispatch.ops.ragged import Sizes
 from dispatch.planning.checks import check_apart, check_out_info
@@ -14,6 +14,7 @@ from dispatch.planning.execution import plan, plan_for
 from dispatch.planning.families import describe
 from dispatch.planning.plans import Plan
 from dispatch.records import Record, combined
+from dispatch.runtime.internals import increment_version, shares_storage
 from dispatch.runtime.program import Inputs, Place, Results
 from dispatch.runtime.view import has_one_batch_stride
 
@@ -30,9 +31,7 @@ def plan_into(A: Tensor, sizes: Sizes, out: Tensor, options: Options) -> Plan | 
 
 def factor_into(A: Tensor, sizes: Sizes, out: Tensor, out_info: Place, options: Options) -> Tensor:
     """Returns `info`."""
-    if sizes is not None and any(
-        isinstance(place, Tensor) and shares_storage(sizes, place) for place in (out, out_info)
-    ):
+    if sizes is not None and any(isinstance(each, Tensor) and shares_storage(sizes, each) for each in (out, out_info)):
         sizes = sizes.clone()
     whole = plan_into(A, sizes, out, options) if out is A or out.shape == A.shape else None
     record = explain_call(A, sizes, out, options) if whole is None else whole.record  # any error precedes any write

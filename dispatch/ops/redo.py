@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from dispatch import records
-from dispatch.bridge.outputs import increment_version, overlap
+from dispatch.bridge.outputs import overlap
 from dispatch.ops.factor import FACTOR, Factor, Options
 from dispatch.ops.factor_into import plan_into
 from dispatch.ops.ragged import Sizes
 from dispatch.planning.checks import check_sizes
 from dispatch.planning.execution import plan
 from dispatch.records import Record, combined
+from dispatch.runtime.internals import increment_version
 from dispatch.runtime.program import Place, Results
 
 

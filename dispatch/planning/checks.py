@@ -57,8 +57,9 @@ def check_system(
     if B.shape[-2 if left else -1] != matrix.shape[-1]:
         wanted = f"{matrix.shape[-1]} {'rows' if left else 'columns'}"
         raise RuntimeError(f"{op}: incompatible shapes, {shapes()}. B must have {wanted}.")
+    symbolic = torch.compiler.is_dynamo_compiling() or not {type(matrix), type(B)} <= {View, torch.Tensor}
     try:
-        batch = (broadcast_sizes if isinstance(B, View) else torch.broadcast_shapes)(matrix.shape[:-2], B.shape[:-2])
+        batch = (torch.broadcast_shapes if symbolic else broadcast_sizes)(matrix.shape[:-2], B.shape[:-2])
     except RuntimeError as error:
         remedy = "Batch dimensions are matched from the right, and must be equal or 1."
         raise RuntimeError(f"{op}: the batches of {shapes()} do not broadcast. {remedy}") from error
@@ -66,7 +67,7 @@ def check_system(
 
 
 def broadcast_sizes(one: Sequence[int], other: Sequence[int]) -> list[int]:
-    """torch's own would pin each traced size to its value."""
+    """torch's own would pin each traced size to its value, and takes as long as a small solve."""
     pairs = list(zip_longest(one[::-1], other[::-1], fillvalue=1))[::-1]
     if any(first != second and 1 not in (first, second) for first, second in pairs):
         raise RuntimeError(f"{tuple(one)} and {tuple(other)} differ in a size that is not 1")

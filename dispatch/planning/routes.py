@@ -17,13 +17,10 @@ Unmet = tuple[str, str]
 Requirement = Callable[[Call, Capabilities], Unmet | None]
 
 
-def dtype_in(*dtypes: torch.dtype) -> Requirement:
-    def supported_dtype(call: Call, device: Capabilities) -> Unmet | None:
-        if call.matrix.dtype not in dtypes:
-            return f"it has no {call.matrix.dtype} kernels", f"Convert the input to {' or '.join(map(str, dtypes))}"
-        return None
-
-    return supported_dtype
+def real_dtype(call: Call, device: Capabilities) -> Unmet | None:
+    if call.matrix.dtype not in (torch.float32, torch.float64):
+        return f"it has no {call.matrix.dtype} kernels", "Convert the input to torch.float32 or torch.float64"
+    return None
 
 
 def importable(tier: str) -> Requirement:
@@ -82,13 +79,11 @@ class Route(NamedTuple):
         return next(filter(None, (requirement(call, device) for requirement in self.requirements)), None)
 
 
-BOTH_REAL = dtype_in(torch.float32, torch.float64)
-
 # Fastest first.
 ROUTES = {
-    "gluon": Route((ampere_or_newer, BOTH_REAL, importable("gluon"), not_interpreted), "dispatch.tiers.gluon:Gluon"),
+    "gluon": Route((ampere_or_newer, real_dtype, importable("gluon"), not_interpreted), "dispatch.tiers.gluon:Gluon"),
     "triton": Route(
-        (gpu_or_interpreter, BOTH_REAL, importable("triton"), interpreter_works, faster_than_torch),
+        (gpu_or_interpreter, real_dtype, importable("triton"), interpreter_works, faster_than_torch),
         "dispatch.tiers.portable:Portable",
     ),
     "torch": Route(()),

@@ -90,6 +90,8 @@ class Trace:
         first, second = (each.name if isinstance(each, Traced) else str(int(each)) for each in (left, right))
         if (symbol, second) in (("+", "0"), ("-", "0"), ("*", "1"), ("//", "1")) or (first, symbol) == ("0", "*"):
             return left
+        if first == second and symbol in ("==", "!=", "<", ">") or (symbol, second) == ("%", "1"):
+            return function(1, 1)  # which holds for any size
         if (first, symbol) in (("0", "+"), ("1", "*")) or (symbol, second) == ("*", "0"):
             return right
         if (expression := f"{first} {symbol} {second}") not in self.steps:

@@ -18,10 +18,10 @@ def run_aside(make: Callable[[], Runner], operands: list[torch.Tensor], where: t
     if where.type != "cuda":  # an interpreter
         return list(make()(operands[:-1], operands[-1]))
     with relaxed_capture(), torch.cuda.device(where), free_stream():
-        return there_and_back(make, operands, where)
+        return round_trip(make, operands, where)
 
 
-def there_and_back(make: Callable[[], Runner], operands: list[torch.Tensor], where: torch.device) -> list[torch.Tensor]:
+def round_trip(make: Callable[[], Runner], operands: list[torch.Tensor], where: torch.device) -> list[torch.Tensor]:
     """The sync debug mode objects to blocking copies and to waiting for a stream, but not to waiting for an event."""
     given = [operand.to(where, non_blocking=True) for operand in operands]  # also gives a new thread its context
     results = make()(given[:-1], given[-1])
