@@ -42,7 +42,8 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     blocked = single & {"prepare", "ryuko_panel", "split_update", *HOPPER}
     assert names(gluon, "float32", precision="fast") == blocked - {"prepare"}  # which is that of full precision
     assert names(gluon, "float32", precision="coarse") == (blocked if arch in ("sm_90", "sm_120") else set())
-    assert names(triton, "float32", precision="fast") == {"choose_units", "solve_below", "dot_update"}
+    reduced = set() if arch == "sm_75" else {"choose_units", "solve_below", "dot_update"}  # it gets full precision
+    assert names(triton, "float32", precision="fast") == reduced
     for kernel in gluon["kernels"] + triton["kernels"]:
         assert (kernel["error"], kernel["ran"]) == (None, False)
         assert 1 <= kernel["registers"] <= (512 if arch == "gfx942" else 255)
