@@ -262,11 +262,25 @@ FUSED_ROUTES = [
 ]
 
 
-def each(routes):
-    """Tests of one route share a process, so that it compiles its kernels once."""
+def each(routes, always=False):
+    """Tests of one route share a process, so that it compiles its kernels once.
+
+    On a CPU a route of many tiles takes seconds, so it waits for --slow unless the test is `always` to run it.
+    """
+
+    def marks(route):
+        costly = route.n > (128 if route.tier == "gluon" else 32)
+        return [pytest.mark.xdist_group(str(route)), *[pytest.mark.slow] * (costly and not always)]
+
     return pytest.mark.parametrize(
-        "route", [pytest.param(route, id=str(route), marks=pytest.mark.xdist_group(str(route))) for route in routes]
+        "route", [pytest.param(route, id=str(route), marks=marks(route)) for route in routes]
     )
+
+
+def architectures(*names):
+    """Only sm_100 is compiled for without --slow."""
+    marked = [pytest.param(name, marks=[pytest.mark.slow] * (name != "sm_100")) for name in names]
+    return pytest.mark.parametrize("arch", marked)
 
 
 def assert_factor(A, L, info=None):

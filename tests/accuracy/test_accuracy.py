@@ -47,6 +47,7 @@ def assert_tiers_agree(A):
     return kernels
 
 
+@pytest.mark.slow
 @DTYPES
 @pytest.mark.parametrize("n", range(1, 67))
 def test_every_small_order(n, dtype):
@@ -55,6 +56,7 @@ def test_every_small_order(n, dtype):
     assert assert_tiers_agree(well_conditioned(5 if GPU else 1, n, dtype)) == [expected]
 
 
+@pytest.mark.slow
 @DTYPES
 @pytest.mark.parametrize("n", [95, 96, 97, 127, 128, 129, 160, 161, 255, 256, 257])
 def test_both_sides_of_tile_edges(n, dtype):
@@ -62,6 +64,7 @@ def test_both_sides_of_tile_edges(n, dtype):
     assert assert_tiers_agree(well_conditioned(1, n, dtype)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [129, 192, 193, 256, 257, 353, 384, 385, 513])
 @pytest.mark.parametrize("width", [256, 8192])
 def test_both_sides_of_block_edges(n, width):
@@ -91,6 +94,7 @@ def test_both_sides_of_wide_panel_edges(n):
     assert_tiers_agree(well_conditioned(1, n))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [256, 257, 383, 384, 385, 511, 512, 513, 545, 800])
 @pytest.mark.parametrize("numbers", [{"hopper_depth": 1000}, {}, {"tall_depth": 1}], ids=str)
 def test_gluon_updates_at_tile_edges(n, numbers):
@@ -129,6 +133,7 @@ def test_all_ones_in_the_low_bits_is_not_an_empty_mailbox(dtype):
     assert factor("gluon", A)[0][0, 40, 3] == A[0, 40, 3] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [160, 193])
 def test_portable_update_with_wide_tiles(n):
     factor("triton", spd("rbf", 1, n), TritonConfig(fewest_tiles=1, largest_tile=64))
@@ -140,7 +145,7 @@ def test_partly_filled_warps_and_cohorts(batch, n):
     factor("gluon", spd("wishart", batch, n), narrow())
 
 
-@each(KERNEL_ROUTES)
+@each(KERNEL_ROUTES, always=True)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(route, family):
     A = route.spd(family)
@@ -167,7 +172,7 @@ def test_extreme_scales(route, sign):
     assert_factor(A, *route.factor(A))
 
 
-@each(ROUTES)
+@each(ROUTES, always=True)
 def test_exact_factor(route):
     orders = torch.arange(1, route.n + 1, dtype=route.dtype, device=DEVICE)
     A = torch.minimum(orders[:, None], orders)

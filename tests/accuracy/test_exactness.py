@@ -38,6 +38,7 @@ def test_a_matrix_of_nines_is_singular(tier, dtype):
         assert dispatch.cholesky_ex(torch.full((2, 2), 9, dtype=dtype, device=DEVICE)).info == 2
 
 
+@pytest.mark.slow
 @TIERS
 @DTYPES
 @pytest.mark.parametrize("n", [2, 3, 8, 16, 32])

@@ -36,6 +36,7 @@ def nine_types(n, dtype):
     return torch.stack(types).to(DEVICE, dtype)
 
 
+@pytest.mark.slow
 @each(KERNEL_ROUTES)
 def test_the_nine_types(route):
     A = nine_types(route.n, route.dtype)

@@ -101,7 +101,7 @@ def test_layouts_give_the_same_bits_and_stay_inside_their_tensors(route):
     assert buffer.isnan().sum() == buffer.numel() - inner.numel()
 
 
-@each(REDUCED_ROUTES)
+@each(REDUCED_ROUTES, always=True)
 def test_ragged_members(route):
     n = route.n
     A, sizes = route.spd(batch=4), torch.tensor([n, n - 37, 5, n + 1], device=DEVICE)
@@ -150,6 +150,7 @@ def test_only_the_hard_member_of_a_batch_is_redone(route, place):
     assert torch.equal(L[0], route.factor(A).L[0])
 
 
+@pytest.mark.slow
 def test_most_of_a_ragged_upper_batch_is_redone_by_check_errors():
     A, n = batch_with_hard(PORTABLE, 0, 2, 3).view(2, 2, PORTABLE.n, PORTABLE.n), PORTABLE.n
     sizes, info = torch.tensor([[n, n], [n - 1, n - 9]], device=DEVICE), torch.empty(2, 2, device=DEVICE).int()
@@ -181,6 +182,7 @@ def test_a_redo_that_runs_out_of_memory_leaves_the_input_whole(monkeypatch):
     assert torch.equal(A, hard(PORTABLE.n))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["gradient", "vmap", "compile"])
 def test_members_are_redone_through_torchs_dispatcher_too(way):
     def factor(A):
@@ -204,6 +206,7 @@ def test_operators_that_synchronise_stay_out_of_cuda_graphs():
     assert unsafe == ["sure_factor", "refined_solve"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fast", "coarse"])
 @pytest.mark.parametrize("tier", ["gluon", "triton", "torch"])
 def test_a_small_problem_gets_full_precision_and_says_so(tier, name):

@@ -28,6 +28,7 @@ def decaying(n, rho, dtype):
     return (rho ** (times[:, None] - times).abs()).to(dtype)
 
 
+@pytest.mark.slow
 @TIERS
 @DTYPES
 @pytest.mark.parametrize("graded", [False, True])

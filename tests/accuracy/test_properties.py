@@ -53,6 +53,7 @@ def test_factor_and_info_are_torchs(tier, data, dtype, batch, upper, ragged):
     assert_as_torch(running(tier), data, data.draw(orders(tier)), dtype, batch, upper, ragged)
 
 
+@pytest.mark.slow
 @settings(quick, max_examples=12)
 @given(data=st.data(), dtype=dtypes, n=st.integers(257, 330), upper=st.booleans(), ragged=st.booleans())
 def test_so_are_those_of_the_kernels_for_large_problems(data, dtype, n, upper, ragged):

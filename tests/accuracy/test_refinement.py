@@ -39,6 +39,7 @@ def torch_solve(A, B):
     return torch.cholesky_solve(B, torch.linalg.cholesky(A))
 
 
+@pytest.mark.slow
 @both_tiers
 @both_dtypes
 @pytest.mark.parametrize("family", ["wishart", "graded"])
@@ -97,6 +98,7 @@ def with_condition(condition, n, dtype):
     return ((Q * torch.logspace(0, -1, n, condition, dtype=F64, device=DEVICE)) @ Q.mT).to(dtype)
 
 
+@pytest.mark.slow
 @both_tiers
 @pytest.mark.parametrize(
     "dtype, condition, scale", [(F64, 1e12, 1), (F32, 2e6, 1), (F64, 10, 1e100), (F64, 10, 1e-100)]

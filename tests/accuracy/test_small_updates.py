@@ -67,6 +67,7 @@ def test_a_pivot_loop_keeps_single_products(route, apart):
     assert error(A, route.factor(A).L) <= 11
 
 
+@pytest.mark.slow
 @each(
     [
         Route("gluon", "ryuko_panel", 896, config=GluonConfig(), label="long"),

@@ -39,6 +39,7 @@ FUNCTIONS = {
 EACH_FUNCTION = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
 
 
+@pytest.mark.slow
 @EACH_FUNCTION
 @pytest.mark.parametrize("tier, dtype", [("gluon", F64), ("torch", F64), ("torch", torch.complex128)], ids=str)
 def test_against_finite_differences(function, tier, dtype):

@@ -191,6 +191,7 @@ def matrices():
     return (spd("wishart", 8, 12) + torch.eye(12, device=DEVICE)).view(4, 2, 12, 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INTO)
 @pytest.mark.parametrize("place", PLACES)
 def test_out_takes_no_more_memory_than_in_a_direct_call(name, place):

@@ -229,6 +229,7 @@ test_operators.test_an_indefinite_matrix_raises_even_if_the_result_is_unused("in
 """
 
 
+@pytest.mark.slow
 def test_operators_work_without_torchs_private_names():
     done = python("-c", WITHOUT_PRIVATE_NAMES)
     assert done.returncode == 0, done.stderr[-4000:]

@@ -35,7 +35,7 @@ ROUTES = [
 ]
 
 
-@each(ROUTES)
+@each(ROUTES, always=True)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_residual_and_log_determinant(route, family):
     A, L, B = route.system(family, batch=3 if route.tier == "gluon" else 1)

@@ -43,6 +43,7 @@ def counting(module):
         yield counts
 
 
+@pytest.mark.slow
 @TIERS
 @BATCHES
 def test_each_distinct_matrix_is_factored_once(tier, own, batch):

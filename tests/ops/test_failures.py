@@ -49,7 +49,7 @@ def test_bad_entry_below_the_diagonal(route):
     assert_info(route, A, [n, n // 2 + 1, n - 1, n // 3 + 1, 0])
 
 
-@each(ROUTES)
+@each(ROUTES, always=True)
 def test_the_first_of_two_failures_is_reported(route):
     A = route.spd()
     A[0, 2, 2] = A[0, -1, -1] = -1

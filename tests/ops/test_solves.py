@@ -40,7 +40,7 @@ def eye(like):
     return torch.eye(like.shape[-1], dtype=like.dtype, device=DEVICE)
 
 
-@each(TRIANGULAR_ROUTES)
+@each(TRIANGULAR_ROUTES, always=True)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_residuals(route, family):
     _, L, B = route.system(family, batch=1)

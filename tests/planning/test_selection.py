@@ -161,6 +161,7 @@ def test_every_field_of_a_call_changes_its_key(monkeypatch):
         assert [field for field, value in key().items() if changed[field] != value] == [name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["earlier on the path", "later on the path", "imported first", "added afterwards"])
 def test_another_triton_kernels_neither_hides_ours_nor_is_hidden(when, tmp_path):
     (tmp_path / "triton_kernels").mkdir()
@@ -200,6 +201,7 @@ def test_import_loads_neither_triton_nor_cuda():
     assert python("-c", code).stdout == "False set()\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "missing, tiers",
     [

@@ -17,6 +17,7 @@ THROUGH_LIBRARIES = [
 DIRECT = [("kalman_filter", "--targets 50 --steps 5", 1e-5), ("gptq", "--features 100", 1e-5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, arguments, tolerance", THROUGH_LIBRARIES + DIRECT)
 def test_both_ways_agree(name, arguments, tolerance):
     result = python(f"examples/{name}.py", *arguments.split(), "--repeats", 1)

@@ -68,6 +68,7 @@ def install(requirement, prefix):
     return next(prefix.rglob("*.dist-info")).parent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_readme_example_and_the_probe_run_from_an_install(source, repository, wheel, tmp_path):
     packages = install(wheel if source == "wheel" else f"git+{repository.as_uri()}", tmp_path)

@@ -10,7 +10,7 @@ from dispatch.cli.survey import distinct_jobs
 from dispatch.ops.factor import plain_factor
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.runtime.compiler import variant_of
-from tests.support import python
+from tests.support import architectures, python
 
 EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
 HOPPER = {"hopper_panel", "hopper_update"}
@@ -25,7 +25,7 @@ def names(tier, dtype, ragged=False, precision="full"):
     return {kernel["name"] for kernel in tier["kernels"] if wanted <= kernel.items()}
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+@architectures("sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942")
 def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     result = python("tools/probe.py", "--arch", arch, "--json", "--require", "gluon")
     report = json.loads(result.stdout)
@@ -49,6 +49,7 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
         assert 1 <= kernel["registers"] <= (512 if arch == "gfx942" else 255)
 
 
+@pytest.mark.slow
 def test_the_reported_registers_are_those_that_the_assembler_was_allowed():
     """A lane that holds a triangle of 28 doubles needs 56 registers for that alone."""
     code = """
@@ -67,6 +68,7 @@ print(json.dumps([compiler.resources_of(each)._asdict() for each in compiled]))
     assert (capped["registers"], capped["spilled_bytes"] > 0) == (32, True)
 
 
+@pytest.mark.slow
 def test_other_layouts_compile():
     """The stand-in ignores layouts, so only the compiler can find a wrong one."""
     code = """
@@ -109,6 +111,7 @@ def samples_for(shapes, tier="gluon", dtype=torch.float32, upper=False):
     return (Sample(tier, plain_factor(*shape, dtype, META, upper)) for shape in shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [1, 3, 10, 24, 100, 200, 512])
 @pytest.mark.parametrize("upper", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -124,6 +127,7 @@ def test_a_growing_solve_compiles_few_kernels(op, options, columns):
     assert len(variants_of(Sample("gluon", call) for call in calls)) <= 12
 
 
+@pytest.mark.slow
 def test_the_portable_tier_does_too():
     code = """
 from tests.runtime.test_compilation import samples_for, torch, variants_of
@@ -133,6 +137,7 @@ print(max(len(variants_of(samples_for(shapes, "triton", dtype))) for dtype in (t
     assert int(python("-c", code).stdout) <= 20
 
 
+@pytest.mark.slow
 def test_warming_covers_contiguous_input():
     code = """
 from dispatch import drop_in
@@ -162,6 +167,7 @@ print(bool(launched), {variant.kernel.__name__ for variant in launched - warmed}
     assert result.stdout == "True\nTrue set()\n", result.stderr
 
 
+@pytest.mark.slow
 def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():
     code = """
 import sys, torch

@@ -304,6 +304,7 @@ def test_a_c_compiler_that_ran_and_failed_is_tried_again(machine, stage):
     assert [factor().tier for _ in range(2)] == ["torch", "gluon"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler_name", [None, "/no/such/cc", "false"])
 def test_triton_reports_a_missing_c_compiler_as_we_expect(compiler_name, tmp_path):
     code = f"""
@@ -359,6 +360,7 @@ def test_a_gpu_that_triton_knows_passes_its_trial(monkeypatch):
     assert set(toolchain._checked.results) == {"sm_90", "gfx1100"}
 
 
+@pytest.mark.slow
 def test_the_architectures_that_get_no_trial_would_pass_it():
     code = """
 from dispatch.runtime import capabilities, compiler, toolchain, trial_compile

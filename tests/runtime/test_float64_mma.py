@@ -26,6 +26,7 @@ print(json.dumps(found))
 ROWS = {"3.6": 16, "3.7": 16, "3.8": 8, "3.9": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("claimed", ["3.6.0", "3.9.0"])
 def test_the_shape_comes_from_the_compiler_and_not_from_its_version(claimed, tmp_path):
     result = python("-c", CODE, claimed, TRITON_CACHE_DIR=str(tmp_path), TRITON_STORE_BINARY_ONLY="0")

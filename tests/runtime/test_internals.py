@@ -19,6 +19,7 @@ FOR_GPUS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_the_library_works_without_each_name():
     looked_up = re.findall(r'lookup\(\s*"([\w.]+)"', Path(internals.__file__).read_text())

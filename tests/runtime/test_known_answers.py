@@ -22,7 +22,7 @@ from dispatch.tiers import known_answers
 from dispatch.tiers.configs import Setup
 from dispatch.tiers.known_answers import KINDS, Kind, kinds_to_check
 from tests.harness import gluon_on_cpu
-from tests.support import DEVICE, GPU, SM, assert_factor, needs_gpu, python, spd
+from tests.support import DEVICE, GPU, SM, architectures, assert_factor, needs_gpu, python, spd
 from tools import matrices
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -157,7 +157,7 @@ def test_every_kernel_that_multiplies_has_its_kinds_listed():
     assert surveyed()["multiplying"] == sorted(KINDS)
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+@architectures("sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942")
 def test_every_check_compiles_within_the_shared_memory_limit(arch):
     results = surveyed(arch)[arch]
     assert results
@@ -277,6 +277,7 @@ def one_for_each_kind():
     return list(chosen.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", one_for_each_kind())
 def test_the_probe_calls_swapped_rows_a_fault(sample):
     with on_the_stand_in():

@@ -156,10 +156,12 @@ def device(monkeypatch):
         yield selection.setup_for(DEVICE).device
 
 
+@pytest.mark.slow
 def test_the_other_ways_have_known_answers(device):
     assert {probe.fault_in(sample, device) for sample in sanitized.other_ways(DEVICE)} == {None}
 
 
+@pytest.mark.slow
 def test_noise_suits_every_operation(device):
     """Each one's smallest sample, and the smallest with `sizes`."""
     _, odd = sanitized.samples(DEVICE, device)

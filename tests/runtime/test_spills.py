@@ -44,6 +44,7 @@ def spills():
     return found
 
 
+@pytest.mark.slow
 def test_no_new_spills():
     release = triton.__version__.rpartition(".")[0]
     if release not in RELEASES:
