@@ -1,7 +1,9 @@
 """`install` and `uninstall`: put this library behind torch's own CUDA operators.
 
 The replacements sit below autograd, `vmap` and autocast, so torch's own rules for those still hold, and compiled
-code reaches them too. Compiled code also relies on torch's column-major results, so those are the places that the
+code reaches them too. Only the eager factorization also gets our derivative.
+
+Compiled code also relies on torch's column-major results, so those are the places that the
 kernels get, unless the caller gives an `out`. Callers like BoTorch make many small calls, so all that can be is decided
 once, with the plan.
 """
@@ -17,6 +19,7 @@ import torch
 from dispatch import records
 from dispatch.bridge.failures import check_info
 from dispatch.bridge.outputs import deliver, may_overlap_itself, overlap, takes_result
+from dispatch.bridge.tensors import has_tangent, is_plain
 from dispatch.call import Call, Op
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
@@ -196,7 +199,46 @@ def replace_operators(dispatch_key: str) -> torch.library.Library:
         for name, read, out_names in OVERLOADS:
             original = torch.library.get_kernel(f"aten::{name}", dispatch_key)
             library.impl(name, replacement(original, read, out_names, name == WRAPPER), dispatch_key, with_keyset=True)
+        original = torch.library.get_kernel("aten::linalg_cholesky_ex", key := f"Autograd{dispatch_key}")
+        library.impl("linalg_cholesky_ex", with_our_derivative(original), key, with_keyset=True)
     return library
+
+
+class InstalledFactor(torch.autograd.Function):
+    """torch's formula would enter Python for each of its solves, which costs a small backward pass a third more."""
+
+    @staticmethod
+    def forward(ctx: Any, A: Tensor, run: Runner, options: Any) -> Results:
+        L, info = run((A, None))
+        ctx.options = options
+        ctx.save_for_backward(L)
+        ctx.mark_non_differentiable(info)
+        ctx.set_materialize_grads(False)
+        return L, info
+
+    @staticmethod
+    def backward(ctx: Any, G: Tensor | None, _: None) -> tuple[Tensor | None, None, None]:
+        gA = None if G is None else FACTOR.pull_back(ctx.saved_tensors[0], None, *ctx.options, G)[0]
+        return None if gA is None else gA.mT, None, None  # it is symmetric, and torch's is column-major
+
+
+def with_our_derivative(original: Any) -> Callable[..., Any]:
+    """Stands in torch's autograd layer. Takes only a plain A that has no tangent and gets our kernels."""
+    apply = super(torch.autograd.Function, InstalledFactor).apply  # type: ignore[misc]
+
+    def kernel(keyset: torch.DispatchKeySet, A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
+        options, plan = ("cholesky_ex", upper, "full", pinned_tier(None)), None
+        if not torchs_own.active and is_plain(A) and not has_tangent(A):
+            plan = plan_for(FACTOR, options, None, describe(A), None)
+        if plan is None or plan.record.tier == "torch":
+            return original.call_boxed(keyset, A, upper=upper, check_errors=check_errors)
+        results = apply(A, plan.run, options) if A.requires_grad else plan.run((A, None))
+        records.write(plan.record)
+        if check_errors:
+            check_info("cholesky_ex", results[1])
+        return results
+
+    return kernel
 
 
 def replacement(

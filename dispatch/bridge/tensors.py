@@ -1,7 +1,6 @@
 """Whether a kernel may simply read and write a tensor's memory, or torch's dispatcher has to see the call."""
 
 import torch
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from dispatch.runtime.internals import (
@@ -12,6 +11,7 @@ from dispatch.runtime.internals import (
     is_tracing,
     is_zero_tensor,
     transforms_active,
+    unpack_dual,
 )
 
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -37,7 +37,7 @@ def is_tracked(tensor: torch.Tensor) -> bool:
 
 def has_tangent(tensor: torch.Tensor) -> bool:
     """Slower than `is_tracked`, but right in a captured graph too, which enters the one dual level unannounced."""
-    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+    return unpack_dual(tensor, 0)[1] is not None
 
 
 def are_final(*tensors: torch.Tensor) -> bool:

@@ -22,7 +22,7 @@ def test_a_multivariate_normal_with_one_expanded_covariance(tier):
     expected = density_and_gradient()
     with running(tier) as records, installed(), torch.autograd.set_multithreading_enabled(False):
         found = density_and_gradient()  # in another thread, the backward pass would not have the pinned tier
-    assert {record.op for record in records} == {"cholesky_ex", "solve_triangular"}
+    assert {record.op for record in records} == {"cholesky_ex", "solve_triangular", "cholesky_backward"}
     torch.testing.assert_close(found, expected)
 
 

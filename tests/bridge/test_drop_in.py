@@ -89,6 +89,52 @@ def test_transforms_are_inherited(transform):
         torch.testing.assert_close(transform(chain)(*system()), expected)
 
 
+@pytest.mark.parametrize("upper", [False, True])
+def test_the_factors_gradient_is_one_plan_with_torchs_values_and_strides(upper):
+    def gradient():
+        A = system(12)[0].requires_grad_()
+        return torch.autograd.grad(torch.linalg.cholesky(A, upper=upper), A, normal(2, 12, 12))[0]
+
+    expected = gradient()
+    with installed(), running("gluon") as records:
+        found = gradient()
+    torch.testing.assert_close(found, expected, check_stride=True)
+    assert [record.op for record in records] == ["cholesky_ex", "cholesky_backward"]
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_every_order_and_mode_of_the_factors_derivative(upper):
+    def factor(X):
+        return torch.linalg.cholesky(X @ X.mT, upper=upper)
+
+    X = (normal(3, 3, dtype=torch.float64) + 3 * torch.eye(3, device=DEVICE)).requires_grad_()
+    with installed(), torch.autograd.set_multithreading_enabled(False), running("gluon"):
+        assert torch.autograd.gradcheck(factor, X, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+        assert torch.autograd.gradgradcheck(factor, X, check_fwd_over_rev=True, fast_mode=True)
+
+
+def test_a_factor_is_tracked_only_where_torchs_is():
+    A = system()[0].requires_grad_()
+    with installed(), running("gluon"):
+        L, info = torch.linalg.cholesky_ex(A)
+        with torch.no_grad():
+            untracked = torch.linalg.cholesky(A)
+        assert (L.requires_grad, info.requires_grad, untracked.requires_grad) == (True, False, False)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            L.mul_(2).sum().backward()
+
+
+def test_compiled_gradients_reach_the_kernels():
+    def gradient(function):
+        A, B = system(12)
+        return torch.autograd.grad(function(A.requires_grad_(), B).sum(), A)[0]
+
+    torch.compiler.reset()
+    expected = gradient(chain)
+    with installed(), torch.autograd.set_multithreading_enabled(False), running("gluon"):
+        torch.testing.assert_close(gradient(torch.compile(chain, fullgraph=True, backend="aot_eager")), expected)
+
+
 def test_compiled_code_reaches_the_kernels():
     torch.compiler.reset()
     compiled, expected = torch.compile(chain, fullgraph=True), chain(*system(12))
