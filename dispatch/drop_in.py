@@ -33,7 +33,7 @@ from dispatch.planning.plans import Plan
 from dispatch.planning.selection import retry_if_due, retry_time, select
 from dispatch.runtime.internals import unregister
 from dispatch.runtime.program import Inputs, Results, Runner
-from dispatch.runtime.runners import Replay
+from dispatch.runtime.runners import only_launches
 from dispatch.runtime.view import ALIGNMENT, View
 from dispatch.tiers import pinned_tier
 from dispatch.tiers.torch_tier import torchs_own
@@ -92,7 +92,7 @@ def plan_for(call: Call) -> Planned:
     if (out := new_result(call)) is None:
         return None
     record, run = plan = select(call._replace(out=out))
-    if record.tier == "torch" or isinstance(run, Replay):
+    if record.tier == "torch" or only_launches(run):
         return plan
     return Plan(record, functools.partial(run_into_new, run, out.shape, out.strides))
 
@@ -218,7 +218,8 @@ class InstalledFactor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, G: Tensor | None, _: None) -> tuple[Tensor | None, None, None]:
-        gA = None if G is None else FACTOR.pull_back(ctx.saved_tensors[0], None, *ctx.options, G)[0]
+        (L,), (op, upper, precision, tier) = ctx.saved_tensors, ctx.options
+        gA = None if G is None else FACTOR.pull_back(L, None, op, upper, precision, tier, G)[0]
         return None if gA is None else gA.mT, None, None  # it is symmetric, and torch's is column-major
 
 

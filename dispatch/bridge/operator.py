@@ -1,6 +1,6 @@
 """Make an `Op` known to torch, and give each call the shortest way that is still right.
 
-    plain tensors, nothing tracked      `compute`, or `compute_untracked` if there is one
+    plain tensors, nothing tracked      `compute`
     plain tensors, with gradients       an `autograd.Function`
     anything else                       torch.ops.gluon_cholesky, which tracers record and subclasses intercept
 
@@ -22,6 +22,7 @@ from dispatch.call import Op, Shapes
 from dispatch.planning.checks import check_out, check_tensor, check_untracked
 from dispatch.planning.execution import plan, run
 from dispatch.runtime.internals import below_autograd, forward_mode, increment_version
+from dispatch.runtime.program import Inputs
 
 LIBRARY = torch.library.Library("gluon_cholesky", "DEF")
 
@@ -46,7 +47,6 @@ class Operator(Op):
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
         name = LIBRARY.define(self.schema, tags=tags + [torch.Tag.cudagraph_unsafe] * self.synchronises)
         self.operator, self.count = getattr(torch.ops.gluon_cholesky, name).default, len(self.operands)
-        self.untracked = getattr(self, "compute_untracked", self.compute)  # less the results that only derivatives need
         methods = {
             each: staticmethod(getattr(self, each)) for each in ("forward", "setup_context", "backward", "jvp", "vmap")
         }
@@ -54,7 +54,7 @@ class Operator(Op):
         # What `Function.apply` adds is for `torch.func`, and takes as long as a launch.
         self.apply_at_once = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
 
-        LIBRARY.impl(name, lambda *arguments: self.as_declared(self.compute(*arguments)), "CompositeExplicitAutograd")
+        LIBRARY.impl(name, self.kernel, "CompositeExplicitAutograd")
         LIBRARY.impl(name, self.with_autograd, "Autograd")
         # `torch.func` handles a Function only from outside its own layers, which begin at this key.
         LIBRARY.impl(name, self.under_transform, "FuncTorchDynamicLayerFrontMode")
@@ -63,10 +63,10 @@ class Operator(Op):
     def for_user(self, inputs: tuple[Tensor, ...], options: tuple[Any, ...], out: Tensor | None = None) -> Any:
         """The body of a public function. Handles what only a user brings: a wrong type, a DTensor, `out`."""
         name = self.name
-        for operand, tensor in zip(self.operands, inputs, strict=False):
+        for operand, tensor in zip(self.operands, inputs):  # noqa: B905, as a keyword would slow every call
             check_tensor(name, operand, tensor)
-        if out is None and type(inputs[0]) is type(inputs[-1]) is Tensor:  # the usual way
-            return self.__call__(*inputs, *options)
+        if out is None and type(inputs[0]) is type(inputs[-1]) is Tensor:
+            return self.shortest_way(inputs, options)
         if out is not None:
             check_out(name, "out", out, *self.shapes(*inputs, *options)[0], inputs[0].device)
             check_untracked(name, *inputs, out)
@@ -78,23 +78,26 @@ class Operator(Op):
                 return out
             return deliver(self.for_user(inputs, options), out)
         if not (is_sharded(inputs[0]) or is_sharded(inputs[-1])):
-            return self(*inputs, *options)
+            return self.shortest_way(inputs, options)
         self.shapes(*inputs, *options)
         name, _ = self.labels(*options)
         return shardwise(name, lambda *shards: self(*shards, *options), dict(zip(self.operands, inputs, strict=True)))
 
     def __call__(self, *arguments: Any) -> Any:
+        return self.shortest_way(arguments[: self.count], arguments[self.count :])
+
+    def shortest_way(self, inputs: Inputs, options: tuple[Any, ...]) -> Any:
         tracked = False
-        for tensor in arguments[: self.count]:
+        for tensor in inputs:
             if tensor is not None:
                 if not is_plain(tensor):
-                    return self.operator(*arguments)
+                    return self.operator(*inputs, *options)
                 tracked = tracked or is_tracked(tensor)
-        return self.apply_at_once(*arguments) if tracked else self.untracked(*arguments)
+        return self.apply_at_once(*inputs, *options) if tracked else self.compute(inputs, options, False)
 
-    def compute(self, *arguments: Any) -> Any:
-        """On plain tensors."""
-        results = run(self, arguments[: self.count], arguments[self.count :])
+    def compute(self, inputs: Inputs, options: tuple[Any, ...], tracked: bool = True) -> Any:
+        """On plain tensors. Unless they are `tracked`, it may leave out results that only derivatives need."""
+        results = run(self, inputs, options)
         return results if len(results) > 1 else results[0]
 
     def declared(self, *arguments: Any) -> Shapes:
@@ -109,6 +112,9 @@ class Operator(Op):
         results = tuple(arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in self.declared(*arguments))
         return results if len(results) > 1 else results[0]
 
+    def kernel(self, *arguments: Any) -> Any:
+        return self.as_declared(self.compute(arguments[: self.count], arguments[self.count :]))
+
     def with_autograd(self, *arguments: Any) -> Any:
         tracked = any(each is not None and (is_tracked(each) or has_tangent(each)) for each in arguments[: self.count])
         return self.as_declared(self.function.apply(*arguments) if tracked else self.forward(*arguments))
@@ -118,10 +124,12 @@ class Operator(Op):
         return self.function.apply(*arguments)
 
     def forward(self, *arguments: Any) -> Any:
-        if all(tensor is None or is_plain(tensor) for tensor in arguments[: self.count]):
-            return self.compute(*arguments)
-        with below_autograd():
-            return self.operator(*arguments)
+        inputs = arguments[: self.count]
+        for tensor in inputs:
+            if tensor is not None and not is_plain(tensor):
+                with below_autograd():
+                    return self.operator(*arguments)
+        return self.compute(inputs, arguments[self.count :])
 
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         operands, results = inputs[: self.count], output if isinstance(output, tuple) else (output,)

@@ -1,13 +1,14 @@
 """Whether a kernel may simply read and write a tensor's memory, or torch's dispatcher has to see the call."""
 
 import torch
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from dispatch.runtime.internals import (
+    DUAL_LEVEL,
     dispatch_modes,
     has_storage,
     in_dispatch_mode,
-    in_forward_mode,
     is_tracing,
     is_zero_tensor,
     transforms_active,
@@ -32,7 +33,7 @@ def is_tracked(tensor: torch.Tensor) -> bool:
     """Whether backward mode, forward mode or a `torch.func` transform would notice a kernel's raw writes."""
     if transforms_active() or (tensor.requires_grad and torch.is_grad_enabled()):
         return True
-    return in_forward_mode() and has_tangent(tensor)
+    return getattr(forward_ad, DUAL_LEVEL, 0) >= 0 and has_tangent(tensor)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:

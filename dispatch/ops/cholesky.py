@@ -111,8 +111,10 @@ def _checked(
 ) -> Options:
     check_tensor(op, "A", A)
     check_flag(op, "upper", upper)
-    check_precision(op, precision, A.dtype)
+    if precision != "full":
+        check_precision(op, precision, A.dtype)
     if sizes is not None:
+        check_tensor(op, "sizes", sizes)
         check_sizes(op, sizes, A)
     if out is not None:
         if out is A:

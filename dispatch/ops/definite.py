@@ -40,12 +40,9 @@ class Definite(Operator):
         factor = Call(FACTOR, (A, None), (record.op, False, "full"), record.tier)
         return self.after_factor(record, call, setup, make_plan(record.tier, factor, setup))
 
-    def compute(self, *arguments: Any) -> Results:
-        results = run(self, arguments[: self.count], arguments[self.count :])
-        return with_kept_factor(results, arguments[0], is_kept(arguments[0]), arguments[-1])
-
-    def compute_untracked(self, *arguments: Any) -> Results:
-        return run(self, arguments[: self.count], arguments[self.count :])[:2]
+    def compute(self, inputs: Inputs, options: tuple[Any, ...], tracked: bool = True) -> Results:
+        results = run(self, inputs, options)
+        return with_kept_factor(results, inputs[0], is_kept(inputs[0]), options[-1]) if tracked else results[:2]
 
     def declared(self, A: Tensor, *rest: Any) -> Shapes:
         return [*self.shapes(A, *rest), (shape_for(A, is_kept(A)), A.dtype)]

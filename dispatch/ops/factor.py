@@ -16,7 +16,7 @@ from dispatch.ops.product import PRODUCT, times
 from dispatch.ops.ragged import BAD_SIZE, Sizes, is_bad, within
 from dispatch.ops.solve_triangular import backwards, forwards
 from dispatch.planning.checks import check_matrices, check_precision, check_sizes
-from dispatch.planning.execution import run, run_on_kernels
+from dispatch.planning.execution import run_on_kernels
 from dispatch.planning.plans import Plan, direct_plan, torch_plan
 from dispatch.records import FrozenMapping, Record
 from dispatch.runtime.capabilities import NATIVE_FP8, Capabilities
@@ -45,12 +45,9 @@ class Factor(Operator):
     def shapes(self, A: Tensor, sizes: Sizes, op: str, upper: bool, precision: str, *_: object) -> Shapes:
         check_matrices(op, "A", A.shape, A.dtype)
         check_precision(op, precision, A.dtype)
+        if isinstance(sizes, View):  # under `vmap` or a tracer, the plan that follows checks them
+            check_sizes(op, sizes, A)
         return [(A.shape, A.dtype), (A.shape[:-2], torch.int32)]
-
-    def compute(self, A: Tensor, sizes: Sizes, *options: Any) -> Results:
-        if sizes is not None:
-            check_sizes(options[0], sizes, A)
-        return run(self, (A, sizes), options)
 
     def torch_kernel(self, device: torch.device) -> str:
         return "linalg.cholesky_ex"

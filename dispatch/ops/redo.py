@@ -13,14 +13,15 @@ from dispatch.planning.checks import check_sizes
 from dispatch.planning.execution import plan
 from dispatch.records import Record, combined
 from dispatch.runtime.internals import increment_version
-from dispatch.runtime.program import Place, Results
+from dispatch.runtime.program import Inputs, Place, Results
 
 
 class SureFactor(Factor):
     schema = f"sure_{Factor.schema}"
     synchronises = True
 
-    def compute(self, A: torch.Tensor, sizes: Sizes, *options: Any) -> Results:
+    def compute(self, inputs: Inputs, options: Any, tracked: bool = True) -> Results:
+        A, sizes = inputs
         if sizes is not None:
             check_sizes(options[0], sizes, A)
         return factor_or_redo(A, sizes, None, options)

@@ -129,12 +129,11 @@ class RefinedSolve(Solve):
     schema = f"refined_{Solve.schema}"
     synchronises = True
 
-    def compute(self, A: Tensor, B: Tensor, op: str, tier: str | None) -> Results:
-        kept = kept_factor.is_kept_by_refined_solve(A, check_system(op, "A", A, B))
-        return kept_factor.with_kept_factor(solve_refined(SOLVE, A, B, (op, tier), needs_factor=kept), A, kept, tier)
-
-    def compute_untracked(self, A: Tensor, B: Tensor, op: str, tier: str | None) -> Results:
-        return solve_refined(SOLVE, A, B, (op, tier))[:2]
+    def compute(self, inputs: Inputs, options: Any, tracked: bool = True) -> Results:
+        (A, B), (op, tier) = inputs, options
+        kept = tracked and kept_factor.is_kept_by_refined_solve(A, check_system(op, "A", A, B))
+        results = solve_refined(SOLVE, A, B, options, needs_factor=kept)
+        return kept_factor.with_kept_factor(results, A, kept, tier) if tracked else results[:2]
 
     def declared(self, A: Tensor, *rest: Any) -> Shapes:
         X, info = self.shapes(A, *rest)

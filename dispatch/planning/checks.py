@@ -100,7 +100,6 @@ def check_untracked(op: str, *tensors: torch.Tensor) -> None:
 
 
 def check_sizes(op: str, sizes: torch.Tensor, A: torch.Tensor) -> None:
-    check_tensor(op, "sizes", sizes)
     if sizes.dtype not in INTEGERS or sizes.shape != A.shape[:-2] or sizes.device != A.device:
         raise RuntimeError(
             f"{op}: sizes must be integers of shape {tuple(A.shape[:-2])} on {A.device}, but is {sizes.dtype} of shape "

@@ -107,7 +107,7 @@ class Trace:
             else f"if {'not ' * step}{expression}: return NotImplemented"
             for expression, step in self.steps.items()
         ]
-        constants: dict[str, Any] = dict(copy_with=copy_with)
+        constants: dict[str, Any] = dict(partial=partial, copy_with=copy_with)
         names: dict[int, str | None] = {}  # by `id`, so that an object which the result shares stays shared
 
         def name_of(value: Any) -> str:
@@ -127,7 +127,7 @@ class Trace:
         def source_of(value: Any) -> str | None:
             if isinstance(value, partial) and (rebuilt(value.args) or rebuilt(value.keywords)):
                 arguments = f"*{name_of(value.args)}" + f", **{name_of(value.keywords)}" * bool(value.keywords)
-                return f"{name_of(type(value))}({name_of(value.func)}, {arguments})"
+                return f"partial({name_of(value.func)}, {arguments})"
             if isinstance(value, slice) and (rebuilt(value.start) or rebuilt(value.stop)):
                 return f"slice({name_of(value.start)}, {name_of(value.stop)}, {name_of(value.step)})"
             if isinstance(value, (tuple, list)) and any(map(rebuilt, value)):

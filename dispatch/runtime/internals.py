@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,12 +40,7 @@ def refuses_old_style_functions() -> bool:
 transforms_active = lookup("torch._C._are_functorch_transforms_active", refuses_old_style_functions)
 # A torch that has neither name has no `jit.trace`.
 is_tracing = lookup("torch._C._is_tracing") or lookup("torch.jit.is_tracing", lambda: False)
-# Its `_current_level` is negative while no tensor can have a tangent.
-dual_levels = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
-
-
-def in_forward_mode() -> bool:
-    return dual_levels._current_level >= 0
+DUAL_LEVEL = "_current_level"  # of `forward_ad`. It is negative while no tensor can have a tangent
 
 
 def without_autograd_keys() -> Any:

@@ -43,8 +43,9 @@ class Address(NamedTuple):
         return self.address
 
 
-class Replay(partial[Results]):
-    """A runner that only launches. It lays out a new result as its program's view, which may be column-major."""
+def only_launches(run: Runner) -> bool:
+    """Then it lays out a new result as its program's view is, which may be column-major."""
+    return isinstance(run, partial) and run.func.__module__ == __name__
 
 
 def native_runner(program: Program, device: torch.device, capabilities: Capabilities) -> Runner:
@@ -88,11 +89,9 @@ def native_runner(program: Program, device: torch.device, capabilities: Capabili
                 return replay(layouts, views, others, inputs, *places)
         # Scratch is freed on return; torch's allocator reuses it only later in this stream.
         if places:
-            tensors = tuple(
-                [new(*layout) if place is None else place for layout, place in zip_longest(layouts, places)]
-            )
+            tensors = (*[new(*layout) if place is None else place for layout, place in zip_longest(layouts, places)],)
         else:
-            tensors = tuple(starmap(new, layouts))
+            tensors = (*starmap(new, layouts),)
         # A result that is a lazy clone moves to memory of its own here, before the address of an input in it is read.
         values: list[Any] = [*map(address_of, tensors), *map(read_address, inputs[:input_count]), current_stream(index)]
         if views:
@@ -104,7 +103,7 @@ def native_runner(program: Program, device: torch.device, capabilities: Capabili
             start(*pick(values))
         return tensors[:result_count]
 
-    return Replay(replay, layouts, list(views.values()), others)
+    return partial(replay, layouts, list(views.values()), others)
 
 
 def storage_to_interpret(tensor: torch.Tensor) -> torch.UntypedStorage:
