@@ -19,7 +19,7 @@ import torch
 from dispatch import records
 from dispatch.bridge.failures import check_info
 from dispatch.bridge.outputs import deliver, may_overlap_itself, overlap, takes_result
-from dispatch.bridge.tensors import has_tangent, is_plain
+from dispatch.bridge.tensors import are_final, has_tangent, is_plain
 from dispatch.call import Call, Op
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
@@ -217,10 +217,19 @@ class InstalledFactor(torch.autograd.Function):
         return L, info
 
     @staticmethod
-    def backward(ctx: Any, G: Tensor | None, _: None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, G: Tensor | None, for_info: None) -> tuple[Tensor | None, None, None]:
         (L,), (op, upper, precision, tier) = ctx.saved_tensors, ctx.options
-        gA = None if G is None else FACTOR.pull_back(L, None, op, upper, precision, tier, G)[0]
-        return None if gA is None else gA.mT, None, None  # it is symmetric, and torch's is column-major
+        if G is None:
+            return None, None, None
+        if are_final(L, G) and L.dtype == G.dtype:
+            gA, _ = FACTOR.pull_back(L, None, op, upper, precision, tier, G)
+            assert gA is not None
+            return gA.transpose_(-2, -1), None, None  # it is symmetric, and torch's is column-major and no view
+        # Transforms, modes and sparse gradients get torch's own operations, as they would without this class.
+        L, G = (L.mT, G.mT) if upper else (L, G)
+        P = (L.mT @ G).tril()
+        X = torch.linalg.solve_triangular(L.mT, (P + P.tril(-1).mT) / 2, upper=True)
+        return torch.linalg.solve_triangular(L, X, upper=False, left=False), None, None
 
 
 def with_our_derivative(original: Any) -> Callable[..., Any]:

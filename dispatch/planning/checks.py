@@ -7,7 +7,7 @@ import torch
 
 from dispatch.bridge.outputs import is_dense, may_overlap_itself
 from dispatch.bridge.tensors import is_tracked
-from dispatch.runtime.view import ALIGNMENT, View
+from dispatch.runtime.view import ALIGNMENT
 from dispatch.tiers.precision import PRECISIONS
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -57,17 +57,18 @@ def check_system(
     if B.shape[-2 if left else -1] != matrix.shape[-1]:
         wanted = f"{matrix.shape[-1]} {'rows' if left else 'columns'}"
         raise RuntimeError(f"{op}: incompatible shapes, {shapes()}. B must have {wanted}.")
-    symbolic = torch.compiler.is_dynamo_compiling() or not {type(matrix), type(B)} <= {View, torch.Tensor}
     try:
-        batch = (torch.broadcast_shapes if symbolic else broadcast_sizes)(matrix.shape[:-2], B.shape[:-2])
+        batch = broadcast_sizes(matrix.shape[:-2], B.shape[:-2])
     except RuntimeError as error:
         remedy = "Batch dimensions are matched from the right, and must be equal or 1."
         raise RuntimeError(f"{op}: the batches of {shapes()} do not broadcast. {remedy}") from error
     return (*batch, matrix.shape[-2] if left else B.shape[-2], B.shape[-1])
 
 
-def broadcast_sizes(one: Sequence[int], other: Sequence[int]) -> list[int]:
-    """torch's own would pin each traced size to its value, and takes as long as a small solve."""
+def broadcast_sizes(one: Sequence[int], other: Sequence[int]) -> Sequence[int]:
+    """torch's own knows symbolic sizes, but pins a traced one to its value, and takes as long as a small solve."""
+    if torch.compiler.is_dynamo_compiling() or torch.SymInt in map(type, (*one, *other)):
+        return torch.broadcast_shapes(one, other)
     pairs = list(zip_longest(one[::-1], other[::-1], fillvalue=1))[::-1]
     if any(first != second and 1 not in (first, second) for first, second in pairs):
         raise RuntimeError(f"{tuple(one)} and {tuple(other)} differ in a size that is not 1")

@@ -79,9 +79,7 @@ in_dispatch_mode = lookup("torch.utils._python_dispatch.is_in_torch_dispatch_mod
 has_storage = lookup("torch._C._has_storage", lambda tensor: False)
 is_zero_tensor = lookup("torch.Tensor._is_zerotensor", lambda tensor: True)
 
-unpack_dual = lookup(
-    "torch._C._VariableFunctions._unpack_dual", lambda tensor, at: forward_ad.unpack_dual(tensor, level=at)
-)
+unpack_dual = lookup("torch._unpack_dual", lambda tensor, at: forward_ad.unpack_dual(tensor, level=at))
 increment_version = lookup("torch._C._increment_version", torch.autograd.graph.increment_version)
 shares_storage = lookup("torch._C._is_alias_of", lambda one, other: one.untyped_storage() is other.untyped_storage())
 

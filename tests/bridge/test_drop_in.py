@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import dispatch
 from dispatch import drop_in
@@ -111,6 +112,37 @@ def test_every_order_and_mode_of_the_factors_derivative(upper):
     with installed(), torch.autograd.set_multithreading_enabled(False), running("gluon"):
         assert torch.autograd.gradcheck(factor, X, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
         assert torch.autograd.gradgradcheck(factor, X, check_fwd_over_rev=True, fast_mode=True)
+
+
+def changed_in_place(L, A):
+    (gradient,) = torch.autograd.grad(L.sum(), A)
+    return gradient.add_(0.1 * A).detach_()
+
+
+def counted_flops(L, A):
+    with FlopCounterMode(display=False) as counter:
+        torch.autograd.grad(L.sum(), A)
+    return torch.tensor(counter.get_total_flops())
+
+
+BACKWARD_PASSES = {
+    "changed in place": changed_in_place,
+    "under a mode": counted_flops,
+    "batched": lambda L, A: torch.autograd.grad(L, A, normal(4, *L.shape), is_grads_batched=True)[0],
+    "sparse": lambda L, A: torch.autograd.grad(L, A, normal(*L.shape).to_sparse())[0],
+    "functionalized": lambda L, A: torch.func.functionalize(lambda G: torch.autograd.grad(L, A, G)[0])(normal(5, 5)),
+}
+
+
+@pytest.mark.parametrize("backward", BACKWARD_PASSES.values(), ids=BACKWARD_PASSES)
+def test_unusual_backward_passes_are_as_in_torch(backward):
+    def outcome():
+        A = system()[0][0].requires_grad_()
+        return backward(torch.linalg.cholesky(A), A)
+
+    expected = outcome()
+    with installed(), torch.autograd.set_multithreading_enabled(False), running("gluon"):
+        torch.testing.assert_close(outcome(), expected, check_stride=True)
 
 
 def test_a_factor_is_tracked_only_where_torchs_is():

@@ -233,3 +233,12 @@ test_operators.test_an_indefinite_matrix_raises_even_if_the_result_is_unused("in
 def test_operators_work_without_torchs_private_names():
     done = python("-c", WITHOUT_PRIVATE_NAMES)
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+def test_a_batch_of_unknown_size_broadcasts_inside_a_transform():
+    T, B = spd("wishart", 1, 3)[0] + torch.eye(3, device=DEVICE), normal(4, 3, 1)
+    gradient = torch.func.grad(lambda B: dispatch.solve_triangular(T, B, upper=False).sum())
+    expected = gradient(B)
+    torch.compiler.reset()
+    torch._dynamo.decorators.mark_unbacked(B, 0)
+    torch.testing.assert_close(torch.compile(gradient, fullgraph=True, backend="aot_eager")(B), expected)

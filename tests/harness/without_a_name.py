@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 def hidden(name):
     """Only while the library is imported, because torch's own Python code still needs most of these."""
     path, _, last = name.removeprefix("torch.").rpartition(".")
-    owner = operator.attrgetter(path)(torch)
+    owner = operator.attrgetter(path)(torch) if path else torch
     with pytest.MonkeyPatch.context() as patch:
         if owner is torch.Tensor:  # inherited from a class that cannot be changed
             patch.setattr(owner, last, Gone(), raising=False)
