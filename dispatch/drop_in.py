@@ -3,9 +3,8 @@
 The replacements sit below autograd, `vmap` and autocast, so torch's own rules for those still hold, and compiled
 code reaches them too. Only the eager factorization also gets our derivative.
 
-Compiled code also relies on torch's column-major results, so those are the places that the
-kernels get, unless the caller gives an `out`. Callers like BoTorch make many small calls, so all that can be is decided
-once, with the plan.
+Compiled code also relies on torch's column-major results, so those are the places that the kernels get, unless the
+caller gives an `out`. Callers like BoTorch make many small calls, so all that can be is decided once, with the plan.
 """
 
 import functools

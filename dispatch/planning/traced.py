@@ -9,8 +9,7 @@ decided something. That is written out as a function, which for one of the small
         return Plan(record, partial(replay, ..., (programs, batch, n, ...)))
 
 So a plan holds its sizes in tuples, dataclasses or the arguments of a `partial`, where `Trace.function` finds them,
-and never in a closure.
-`int(size)`, `range(size)` and `str(size)` are safe, but narrow the family to that one value.
+and never in a closure. `int(size)`, `range(size)` and `str(size)` are safe, but narrow the family to that one value.
 """
 
 import dataclasses
