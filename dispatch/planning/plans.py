@@ -71,8 +71,8 @@ def run_on_torch(
     results = function(*inputs, *options)
     results = results if isinstance(results, tuple) else (results,)
     if (not places or places[0] is None) and results[0].stride() != strides:
-        # `contiguous` leaves the stride of a dimension of size 1 as it finds it.
-        results = results[0].contiguous().as_strided_(shape, strides), *results[1:]
+        first = results[0].contiguous()  # which leaves the stride of a dimension of size 1 as it finds it
+        results = first.as_strided_(shape, strides) if 1 in shape else first, *results[1:]
     if not places:
         return results
     return tuple(result if place is None else place.copy_(result) for result, place in zip_longest(results, places))

@@ -1,10 +1,8 @@
 """Replay launches that were planned on views, with a call's real tensors in their place."""
 
 import copy
-from collections.abc import Sequence
 from functools import partial
-from itertools import starmap, zip_longest
-from operator import itemgetter
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy
@@ -12,20 +10,20 @@ import torch
 
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.runtime.internals import gpu_allocator, gpu_getters, is_copy_on_write, read_address
-from dispatch.runtime.program import (
-    Inputs,
-    Place,
-    Program,
-    Results,
-    Runner,
-    is_descriptor,
-    locator,
-    scratch_of,
-    views_in,
-)
+from dispatch.runtime.program import Inputs, Place, Program, Results, Runner, is_descriptor, locator, scratch_of
 from dispatch.runtime.view import View
 
-address_of = torch.Tensor.data_ptr  # of a tensor that will be written
+# A loop over launches and their arguments would take a tenth of a small call, so each program is written out in this.
+REPLAY = """
+def replay(values, inputs, {places}):
+    if current_device() != index:
+        with torch.cuda.device(index):
+            return replay(values, inputs, {results})
+    {values} = values
+    stream = current_stream(index)
+    {steps}
+    return {results}
+"""
 
 
 def rebased(descriptor: Any, base: object) -> Any:
@@ -49,61 +47,51 @@ def only_launches(run: Runner) -> bool:
 
 
 def native_runner(program: Program, device: torch.device, capabilities: Capabilities) -> Runner:
-    """Compiles every kernel now. A call then makes one allocation for all scratch, and starts the kernels."""
+    """Compiles every kernel now. A call makes its results and one block of scratch, finds addresses, and launches:
+
+    if t0 is None: t0 = v0(v1, v2, v3)
+    a0 = t0.data_ptr()
+    a1 = read_address(inputs[0])
+    v4(v5, v6, v6, stream, v7, a1, a0 + v8, ...)
+    """
     from dispatch.runtime import compiler
 
     locate, scratch_bytes = locator(program)
-    layouts = [(view.shape, view.strides, view.dtype) for view in program.results]
-    layouts += [((scratch_bytes,), (1,), torch.uint8)] * bool(scratch_of(program))
-    input_count, result_count = len(program.inputs), len(program.results)
+    values: dict[int, tuple[str, Any]] = {}  # by `id`. They are an argument of `replay`, as a family has its own
 
-    def key_of(place: tuple[int, int]) -> tuple[int, object]:
-        return place[0], getattr(place[1], "name", place[1])  # a traced distance goes by its name
+    def source_of(value: Any) -> str:
+        if value is compiler.STREAM:
+            return "stream"
+        if isinstance(value, View):
+            base, distance = locate(value)
+            return f"a{base}" if isinstance(distance, int) and distance == 0 else f"a{base} + {source_of(distance)}"
+        if is_descriptor(value) and value.base is not None:
+            return f"rebased({source_of(rebased(value, None))}, Address({source_of(value.base)}))"
+        value = tuple(value) if isinstance(value, tuple) else value  # named tuples unpack slowly
+        return values.setdefault(id(value), (f"v{len(values)}", value))[0]
 
-    # A call lists the addresses of its results, scratch and inputs, its stream, the addresses of views, and then all
-    # other arguments. Each launch picks its own.
-    bases = [(index, 0) for index in range(len(layouts) + input_count)]
-    views = {key: place for place in map(locate, views_in(program)) if (key := key_of(place)) not in bases}
-    slots = {key: slot for slot, key in enumerate([*bases, compiler.STREAM, *views])}
-    others: list[Any] = []
-    descriptors, steps = [], []
+    def call(function: Any, *arguments: Any) -> str:
+        return f"{source_of(function)}({', '.join(map(source_of, arguments))})"
+
+    new, count = gpu_allocator(), len(program.results)
+    steps = [f"if t{k} is None: t{k} = {call(new, v.shape, v.strides, v.dtype)}" for k, v in enumerate(program.results)]
+    if scratch_of(program):  # it is freed on return, and torch's allocator reuses it only later in this stream
+        steps.append(f"t{count} = {call(new, (scratch_bytes,), (1,), torch.uint8)}")
+    # A result that is a lazy clone moves to memory of its own here, before the address of an input in it is read.
+    addresses = [f"t{k}.data_ptr()" for k in range(len(steps))]
+    addresses += [f"read_address(inputs[{k}])" for k in range(len(program.inputs))]
+    steps += [f"a{k} = {address}" for k, address in enumerate(addresses)]
     for launch, compiled in zip(program.launches, compiler.load(program.launches, device, capabilities), strict=True):
-        kernel, _, arguments = launch
-        start, header = compiler.starter(compiled, launch, capabilities)
-        picks = []
-        for value in (*header, *(arguments[name] for name in kernel.arg_names)):
-            if isinstance(value, View) or value is compiler.STREAM:
-                picks.append(slots[key_of(locate(value)) if isinstance(value, View) else value])
-                continue
-            picks.append(len(slots) + len(others))
-            if is_descriptor(value):
-                descriptors.append((picks[-1], slots[key_of(locate(value.base))]))
-                value = rebased(value, None)
-            others.append(tuple(value) if isinstance(value, tuple) else value)  # named tuples unpack slowly
-        steps.append((start, itemgetter(*picks)))
-    (current_device, current_stream), new, index = gpu_getters(), gpu_allocator(), device.index
+        (kernel, _, arguments), (start, header) = launch, compiler.starter(compiled, launch, capabilities)
+        steps.append(call(start, *header, *(arguments[name] for name in kernel.arg_names)))
 
-    def replay(layouts: Any, views: Any, others: Sequence[Any], inputs: Inputs, *places: Place) -> Results:
-        if current_device() != index:
-            with torch.cuda.device(index):
-                return replay(layouts, views, others, inputs, *places)
-        # Scratch is freed on return; torch's allocator reuses it only later in this stream.
-        if places:
-            tensors = (*[new(*layout) if place is None else place for layout, place in zip_longest(layouts, places)],)
-        else:
-            tensors = (*starmap(new, layouts),)
-        # A result that is a lazy clone moves to memory of its own here, before the address of an input in it is read.
-        values: list[Any] = [*map(address_of, tensors), *map(read_address, inputs[:input_count]), current_stream(index)]
-        if views:
-            values += [values[base] + distance for base, distance in views]
-        values += others
-        for slot, base_slot in descriptors:
-            values[slot] = rebased(values[slot], Address(values[base_slot]))
-        for start, pick in steps:
-            start(*pick(values))
-        return tensors[:result_count]
-
-    return partial(replay, layouts, list(views.values()), others)
+    (names, given), results = zip(*values.values(), strict=True), "".join(f"t{k}, " for k in range(count))
+    parts = dict(places=results.replace(",", "=None,"), values=", ".join(names), steps="\n    ".join(steps))
+    current_device, current_stream = gpu_getters()
+    scope: dict[str, Any] = dict(globals(), current_device=current_device, current_stream=current_stream)
+    scope |= dict(read_address=read_address, index=device.index)
+    exec(REPLAY.format(results=results, **parts), scope)
+    return partial(scope["replay"], given)
 
 
 def storage_to_interpret(tensor: torch.Tensor) -> torch.UntypedStorage:
@@ -122,7 +110,7 @@ def interpret(program: Program, device: torch.device, inputs: Inputs, *places: P
         for view, place in zip_longest(program.results, places)
     )
     for result in results:
-        address_of(result)  # a lazy clone moves to memory of its own
+        result.data_ptr()  # a lazy clone moves to memory of its own
     memories = {
         view.memory: (storage_to_interpret(real), real.storage_offset() - view.offset)
         for view, real in zip((*program.results, *program.inputs), (*results, *inputs), strict=False)
