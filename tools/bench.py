@@ -1,4 +1,4 @@
-"""Time the factorization, the solves or whole steps beside torch's. Exits 1 if a result breaks a promise."""
+"""Time the factorization, the solves, whole steps or whole jobs beside torch. Exits 1 if a result breaks a promise."""
 
 import argparse
 import importlib.util
@@ -28,6 +28,7 @@ from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, copy_bound, 
 from tools.new_shapes import Job, measure_job, new_shape_jobs
 from tools.steps import Step, measure_step, refined_solves, single_solves, whole_steps
 from tools.timing import ceilings, default_device, host_microseconds
+from tools.whole_jobs import ChangingJob, WholeJob, measure_whole_job, needs_gpytorch, whole_jobs
 
 REPORT_VERSION = 1
 SUITES = {"grid": GRID, "users": USERS, "edges": EDGES, "tiny": TINY}
@@ -37,6 +38,9 @@ STEP_SUITES: dict[str, Callable[[torch.dtype], Sequence[Step | Job]]] = {
     "refined": refined_solves,
     "new-shapes": new_shape_jobs,
 }
+JOB_SUITES = ("jobs",)  # these have their own dtypes, and small sizes for a CPU
+
+Case = Shape | Step | Job | WholeJob | ChangingJob
 
 
 def parse_shape(text: str) -> Shape:
@@ -50,9 +54,14 @@ def make_parser() -> argparse.ArgumentParser:
     shapes = parser.add_mutually_exclusive_group()
     shapes.add_argument("--shape", type=parse_shape, action="append", help="batch x n, like 64x256; repeatable")
     shapes.add_argument(
-        "--suite", choices=[*SUITES, "copy", *STEP_SUITES], help="a named set of shapes; the default is the grid of 15"
+        "--suite",
+        choices=[*SUITES, "copy", *STEP_SUITES, *JOB_SUITES],
+        help="a named set of shapes or jobs; the default is the grid of 15",
     )
     shapes.add_argument("--sweep", type=int, metavar="SEED", help="30 random shapes")
+    parser.add_argument(
+        "--job", choices=[job.name for job in whole_jobs()], action="append", help="only this of the jobs; repeatable"
+    )
     parser.add_argument("--tier", choices=TIERS, help="pin a tier")
     parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
     parser.add_argument("--layout", choices=LAYOUTS, default="plain")
@@ -63,21 +72,26 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def benchmark(
-    shapes: Sequence[Shape | Step | Job], dtype_name: str, tier: str | None, layout: str, precision: str = "full"
+    shapes: Sequence[Case], dtype_name: str, tier: str | None, layout: str, precision: str = "full"
 ) -> dict[str, Any]:
     device, dtype = default_device(), getattr(torch, dtype_name)
     progress = track(shapes, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False)
-    rows = [
-        measure_step(shape, dtype, device, tier)
-        if isinstance(shape, Step)
-        else measure_job(shape, dtype, device, tier)
-        if isinstance(shape, Job)
-        else measure(shape, dtype, device, tier, layout, precision)
-        for shape in progress
-    ]
+
+    def row_of(case: Case) -> dict[str, Any]:
+        match case:
+            case Step():
+                return measure_step(case, dtype, device, tier)
+            case Job():
+                return measure_job(case, dtype, device, tier)
+            case WholeJob() | ChangingJob():
+                return measure_whole_job(case, device, tier)
+        return measure(case, dtype, device, tier, layout, precision)
+
+    rows = [row_of(case) for case in progress]
+    counted = [row for row in rows if not row.get("extra")] or rows
     report = {"version": REPORT_VERSION, "device": "CPU", "software": versions(), "dtype": dtype_name, "layout": layout}
     report |= {"precision": precision}
-    report |= {"rows": rows, "geometric_mean": statistics.geometric_mean(row["speedup"] for row in rows)}
+    report |= {"rows": rows, "geometric_mean": statistics.geometric_mean(row["speedup"] for row in counted)}
     if device.type != "cuda":
         return report | {"ceilings": None, "host": None}
     small = spd("wishart", 10, 4, dtype, device=device)
@@ -99,7 +113,20 @@ def tier_of(row: dict[str, Any], precision: str) -> str:
     return row["tier"] if precision == "full" else f"{row['tier']}, {row['arithmetic']}"
 
 
-def show(report: dict[str, Any]) -> None:
+def table_of_jobs(report: dict[str, Any]) -> Table:
+    table = Table(title=f"Whole jobs on {report['device']}", box=box.SIMPLE, padding=(0, 1, 0, 0))
+    for heading in ("job", "ms", "torch ms", "speed-up", "difference", "tier"):
+        table.add_column(heading, justify="right")
+    for row in report["rows"]:
+        times = (f"{row[key] * row.get('calls', 1) / 1e3:,.2f}" for key in ("us", "torch_us"))
+        numbers = *times, f"{row['speedup']:.2f}", f"{row['difference']:.0e}"
+        table.add_row(row["step"] + "*" * row["extra"], *numbers, row["tier"], style="red" if row["faults"] else None)
+    if len({row["extra"] for row in report["rows"]}) == 2:
+        table.caption = "* is not in the geometric mean"
+    return table
+
+
+def table_of_shapes(report: dict[str, Any]) -> Table:
     table = Table(
         title=f"{report['dtype']}, {report['layout']}, {report['precision']} precision, on {report['device']}",
         box=box.SIMPLE,
@@ -117,7 +144,20 @@ def show(report: dict[str, Any]) -> None:
                 numbers[-2:] = f"{row['floor_us'] / row['us']:.0%}", f"{row['scratch_bytes'] / row['input_bytes']:.2f}×"
         title = re.sub(r"(?<=\d)x", " × ", title_of(row))
         table.add_row(title, *numbers, tier_of(row, report["precision"]), style="red" if row["faults"] else None)
-    Console().print(table)
+    return table
+
+
+def about_peer(row: dict[str, Any]) -> str:
+    distance = f"error {row['peer_error']:,.1f}" if "peer_error" in row else f"difference {row['peer_difference']:.0e}"
+    time = f"{row['peer_us']:,.1f} µs, {row['peer_us'] / row['us']:.2f} times ours"
+    return f"{title_of(row)}: {row['peer']} takes {time}, with {distance}"
+
+
+def show(report: dict[str, Any]) -> None:
+    Console().print(table_of_jobs(report) if "extra" in report["rows"][0] else table_of_shapes(report))
+    for row in report["rows"]:
+        if "peer" in row:
+            print(about_peer(row))
     print(f"Geometric-mean speed-up: {report['geometric_mean']:.2f}")
     if report["host"]:
         print(
@@ -134,6 +174,21 @@ def as_json(report: dict[str, Any]) -> str:
     return json.dumps(report | {"rows": rows}, indent=2, allow_nan=False)
 
 
+def chosen_cases(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Sequence[Case]:
+    small = not torch.cuda.is_available()
+    if options.suite == "jobs":
+        jobs = [job for job in whole_jobs(small) if not options.job or job.name in options.job]
+        if any(map(needs_gpytorch, jobs)) and importlib.util.find_spec("gpytorch") is None:
+            parser.error("the Gaussian processes need GPyTorch. Install it with: pip install -e '.[examples]'")
+        return jobs
+    if not options.shape and small:
+        parser.error("the suites are sized for a GPU, and there is none. Name a small shape, like --shape 64x256.")
+    dtype = getattr(torch, options.dtype)
+    suites: dict[str, Sequence[Case]] = {**SUITES, "copy": copy_bound(dtype)}
+    suites |= {name: steps(dtype) for name, steps in STEP_SUITES.items()}
+    return options.shape or (suites[options.suite or "grid"] if options.sweep is None else sweep(options.sweep))
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = make_parser()
     options = parser.parse_args(arguments)
@@ -141,18 +196,18 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("--plot needs matplotlib. Install it with: pip install -e '.[plot]'")
     if options.plot and (options.plot.suffix not in (".png", ".svg") or not options.plot.parent.is_dir()):
         parser.error(f"cannot write {options.plot}. Name a .png or .svg file in a folder that exists.")
-    if options.suite in STEP_SUITES and (options.plot or options.layout != "plain" or options.precision != "full"):
+    for_factorization = options.plot or options.layout != "plain" or options.precision != "full"
+    if options.suite in (*STEP_SUITES, *JOB_SUITES) and for_factorization:
         parser.error(
             f"--plot, --layout and --precision are for the factorization. Leave them out with --suite {options.suite}."
         )
     if options.precision != "full" and options.dtype != "float32":
         parser.error(f"--precision {options.precision} is for float32. Leave out one of --precision and --dtype.")
-    if not options.shape and not torch.cuda.is_available():
-        parser.error("the suites are sized for a GPU, and there is none. Name a small shape, like --shape 64x256.")
-    dtype = getattr(torch, options.dtype)
-    suites: dict[str, Sequence[Shape | Step | Job]] = {**SUITES, "copy": copy_bound(dtype)}
-    suites |= {name: steps(dtype) for name, steps in STEP_SUITES.items()}
-    shapes = options.shape or (suites[options.suite or "grid"] if options.sweep is None else sweep(options.sweep))
+    if options.suite in JOB_SUITES and options.dtype != "float32":
+        parser.error(f"--suite {options.suite} chooses its own dtypes. Leave out --dtype.")
+    if options.job and options.suite != "jobs":
+        parser.error("--job is for one suite. Pass --suite jobs with it.")
+    shapes = chosen_cases(parser, options)
     try:
         report = benchmark(shapes, options.dtype, options.tier, options.layout, options.precision)
     except dispatch.TierUnavailable as error:

@@ -13,9 +13,9 @@ from torch import Tensor
 import dispatch
 from dispatch.planning.families import forget_plans
 from tools.matrices import spd
-from tools.steps import TORCH, ran_as_expected
+from tools.steps import TORCH, ran_as_expected, what_ran
+from tools.timing import ROUNDS, WARMING
 
-ROUNDS, WARMING = 9, 2  # the first rounds compile the kernels, and are not counted
 AGREEMENT = (
     100  # a result may be this many eps from torch's in float64, in norm, which suits the well-conditioned inputs
 )
@@ -55,19 +55,25 @@ class Job(NamedTuple):
     name: str
 
 
-def new_shape_jobs(dtype: torch.dtype) -> list[Job]:
+def batches(n: int, calls: int, most: int = 0) -> list[Shape]:
+    choices = range(2, most or 2 + calls * ROUNDS)
+    return [(batch, n) for batch in random.Random(0).sample(choices, calls * ROUNDS)]
 
-    def batches(n: int, calls: int, most: int = 0) -> list[Shape]:
-        choices = range(2, most or 2 + calls * ROUNDS)
-        return [(batch, n) for batch in random.Random(0).sample(choices, calls * ROUNDS)]
 
-    def orders(first: int, calls: int) -> list[Shape]:
-        return [(1, n) for n in range(first, first + calls * ROUNDS)]
+def orders(first: int, calls: int) -> list[Shape]:
+    return [(1, n) for n in range(first, first + calls * ROUNDS)]
 
-    jobs = [
-        Job(changing_batch, batches(8, 100, 20_000), True, "changing_batch"),
-        Job(growing_gp, orders(200, 40), True, "growing_gp"),
+
+def changing_jobs(small: bool = False) -> list[Job]:
+    """The two that are also in the suite of whole jobs."""
+    return [
+        Job(changing_batch, batches(8, 1) if small else batches(8, 100, 20_000), True, "changing_batch"),
+        Job(growing_gp, orders(4, 1) if small else orders(200, 40), True, "growing_gp"),
     ]
+
+
+def new_shape_jobs(dtype: torch.dtype) -> list[Job]:
+    jobs = changing_jobs()
     series = [("batch", batches(n, 4 if n > 200 else 20)) for n in (8, 32, 200, 1000)]
     series += [("n", orders(n, 20)) for n in (200, 1000)]
     for what, shapes in series:
@@ -112,14 +118,14 @@ def measure_job(job: Job, dtype: torch.dtype, device: torch.device, tier: str | 
     us, torch_us = map(statistics.median, zip(*times[WARMING:], strict=True))
     exact = job.function(TORCH, *(each.double() for each in inputs[-1]))
     error, torch_error = (((X - exact).norm() / exact.norm()).item() / torch.finfo(dtype).eps for X in (ours, theirs))
+    reached = records or expected == "torch"  # `install()` records nothing on a CPU
     kept = {
         f"the error is {error:.1f} eps, above {AGREEMENT}": error <= AGREEMENT,
-        f"a call did not run on the {expected} tier": records and all(ran_as_expected(r, expected) for r in records),
+        f"a call did not run on the {expected} tier": reached and all(ran_as_expected(r, expected) for r in records),
     }
     return {
         "step": job.name, "batch": batch, "n": n, "columns": 1,
         "us": us, "torch_us": torch_us, "speedup": torch_us / us, "error": error, "torch_error": torch_error,
-        "tier": "+".join(sorted({record.tier for record in records})), "steps": None,
-        "kernels": list(dict.fromkeys(kernel.name for record in records for kernel in record.kernels)),
+        "difference": ((ours - theirs).norm() / theirs.norm()).item(), "calls": calls, **what_ran(records),
         "faults": [fault for fault, holds in kept.items() if not holds],
     }  # fmt: skip

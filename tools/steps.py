@@ -115,6 +115,15 @@ def ran_as_expected(record: dispatch.Record, tier: str) -> bool:
     return record.tier == tier or "slower than torch" in dict(record.refusals).get(tier, "")
 
 
+def what_ran(records: list[dispatch.Record]) -> dict[str, Any]:
+    """That part of a row. With no record, torch did it all."""
+    return {
+        "tier": "+".join(sorted({record.tier for record in records})) or "torch",
+        "steps": None,
+        "kernels": list(dict.fromkeys(kernel.name for record in records for kernel in record.kernels)),
+    }
+
+
 def measure_step(step: Step, dtype: torch.dtype, device: torch.device, tier: str | None) -> dict[str, Any]:
     """Time and check one step beside torch. The row's "faults" are the promises that it broke."""
     function, batch, n, columns = step
@@ -132,9 +141,7 @@ def measure_step(step: Step, dtype: torch.dtype, device: torch.device, tier: str
     row["torch_us"] = microseconds(lambda given: function(TORCH, given, B), inputs, 3)
     row["torch_error"] = step.error(inputs[0], B, function(TORCH, inputs[0], B))
     row["speedup"] = row["torch_us"] / row["us"]
-    row["tier"] = "+".join(sorted({record.tier for record in records}))
-    row["steps"] = records[-1].details.get("steps")
-    row["kernels"] = list(dict.fromkeys(kernel.name for record in records for kernel in record.kernels))
+    row |= what_ran(records) | {"steps": records[-1].details.get("steps")}
 
     bound = promised_residual(row["torch_error"])
     if step.is_long:  # may exceed torch's as far as the factor's own error may

@@ -1,9 +1,11 @@
-"""The timing method: eager calls, back to back, allocation included."""
+"""The timing methods: eager calls, back to back, allocation included."""
 
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +13,7 @@ from tools.matrices import spd
 
 Function = Callable[[torch.Tensor], object]
 
+ROUNDS, WARMING = 9, 2  # of taking turns. The first rounds compile the kernels, and are not counted
 PIVOT_SECONDS = 40e-9  # the dependent instructions from one pivot to the next
 
 
@@ -68,6 +71,37 @@ def host_microseconds(function: Function, A: torch.Tensor, calls: int = 1000) ->
         function(A)
     torch.cuda.synchronize()
     return (time.perf_counter() - start) * 1e6 / calls
+
+
+class Side(NamedTuple):
+    """One way to do a job."""
+
+    step: Callable[[], Any]
+    setting: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered before the clock starts
+    wait: Callable[[Any], object] | None = None  # for a result that torch does not compute
+
+
+def take_turns(sides: Sequence[Side], device: torch.device, calls: int = 1) -> list[tuple[float, Any]]:
+    """Each side's median wall time for a step in µs, and its last result. In turns, a busy host slows all alike."""
+    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+
+    def turn(side: Side) -> tuple[float, Any]:
+        torch.manual_seed(0)
+        with side.setting():
+            synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                result = side.step()
+            if side.wait:
+                side.wait(result)
+            synchronize()
+            return (time.perf_counter() - start) * 1e6 / calls, result
+
+    rounds = []
+    for _ in range(ROUNDS):
+        times, results = zip(*map(turn, sides), strict=True)
+        rounds.append(times)
+    return list(zip(map(statistics.median, zip(*rounds[WARMING:], strict=True)), results, strict=True))
 
 
 @functools.cache
