@@ -1,7 +1,6 @@
 """The benchmark's suite of whole jobs: their sizes, and one row of their report."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
