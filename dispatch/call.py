@@ -1,13 +1,19 @@
-"""`Op`, which is what the planner knows of an operation, and `Call`, which is one use of it, without the data."""
+"""`Op`, which is what the planner knows of an operation, `Call`, one use of it without the data, and its `Plan`.
+
+The other types that an `Op`'s methods take and return can be imported from here too.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from dispatch.records import Record
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.program import Launch
-from dispatch.runtime.view import View
+from dispatch.runtime.program import Inputs, Launch, Place, Results, Runner, View  # noqa: F401
+from dispatch.tiers import Tier
+from dispatch.tiers.configs import Setup
 
 if TYPE_CHECKING:
     from dispatch.tiers.portable import Portable as Primitives
@@ -15,6 +21,7 @@ else:
     Primitives = Any  # its module imports Triton
 
 Shapes = Sequence[tuple[Sequence[int], torch.dtype]]
+Sizes = torch.Tensor | None  # `sizes=`, the one operand of rank 0: member b is its leading `sizes[b]` rows and columns
 
 OPS: dict[str, "Op"] = {}  # by `name`. The probe, `--warm` and the tests go through these
 
@@ -30,11 +37,14 @@ class Op:
     on_torch: Callable[..., Any]  # the results, from the arguments. It is the torch tier, and the probe's reference
     # From a tier's primitives, the operands and the results, each with one batch dimension, and the options.
     launches: Callable[..., Iterable[Launch]]
-    plan: Callable[..., Any]  # optional: in place of `plans.direct_plan`, for one that is made of other plans
+    plan: Callable[[Record, "Call", Setup], "Plan"]  # optional: in place of `plans.direct_plan`
 
+    torch_kernel = "linalg.solve_triangular"  # what a record calls `on_torch`
+    cpu_kernel = ""  # and on a CPU, if that differs
     factors = False  # whether it factors its first operand
     substitutes = False  # whether its work is triangular solves, which the portable tier may leave to torch
     joins_columns = False  # whether members that share a matrix may be run as one, with all their right-hand sides
+    skips_repeats = False  # whether a matrix that `expand` repeats is worth working on only once
 
     def __init__(self) -> None:
         OPS.setdefault(self.name, self)  # a subclass that keeps the name has the same plans
@@ -47,13 +57,9 @@ class Op:
         """The record's `op` and `precision`."""
         return self.name, "full"
 
-    def torch_kernel(self, device: torch.device) -> str:
-        """What a record calls `on_torch`."""
-        return "linalg.solve_triangular"
-
     def columns_along(self, *options: Any) -> int | None:
         """The dimension of the second operand that counts right-hand sides, if there are any."""
-        return -1 if len(self.operands) > 1 else None
+        return -1 if len(self.operands) > 1 and self.ranks[1] else None
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterable["Sample"]:
         """Small calls that force each of its kernels, for the probe and the sanitizer."""
@@ -79,7 +85,7 @@ class Call(NamedTuple):
     op: Op
     inputs: tuple[Any, ...]  # a `View` for each operand, or None
     options: tuple[Any, ...]
-    tier: str | None = None  # if it is pinned
+    tier: Tier = None
     out: View | None = None  # where the first result goes; None for a new, contiguous tensor
 
     @property
@@ -120,3 +126,12 @@ class Sample(NamedTuple):
     tier: str
     call: Call
     configs: tuple[Any, ...] = ()  # see `Setup`
+
+
+class Plan(NamedTuple):
+    record: Record
+    run: Runner
+
+    def wrapped_in(self, step: Runner, *arguments: Any) -> "Plan":
+        """`step` takes the arguments, this plan's runner, and then what a runner takes."""
+        return Plan(self.record, partial(step, *arguments, self.run))

@@ -7,7 +7,6 @@ Compiled code also relies on torch's column-major results, so those are the plac
 caller gives an `out`. Callers like BoTorch make many small calls, so all that can be is decided once, with the plan.
 """
 
-import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,23 +16,19 @@ import torch
 
 from dispatch import records
 from dispatch.bridge.failures import check_info
-from dispatch.bridge.outputs import deliver, may_overlap_itself, overlap, takes_result
-from dispatch.bridge.tensors import are_final, has_tangent, is_plain
-from dispatch.call import Call, Op
+from dispatch.bridge.tensors import are_final, deliver, has_tangent, is_plain, may_overlap_itself, overlap, takes_result
+from dispatch.call import Call, Inputs, Op, Plan, Results, Runner
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
 from dispatch.ops.factor import FACTOR
-from dispatch.ops.factor_into import explain_call, factor_in_pieces, pieces, plan_into
+from dispatch.ops.factor_into import plan_into
 from dispatch.ops.solve_triangular import SOLVE_TRIANGULAR
 from dispatch.planning import execution
-from dispatch.planning.checks import DTYPES
-from dispatch.planning.families import cached, describe
-from dispatch.planning.plans import Plan
-from dispatch.planning.selection import retry_if_due, retry_time, select
+from dispatch.planning.execution import cached, describe
+from dispatch.planning.selection import retry_if_due, select
 from dispatch.runtime.internals import unregister
-from dispatch.runtime.program import Inputs, Results, Runner
+from dispatch.runtime.program import ALIGNMENT, View
 from dispatch.runtime.runners import only_launches
-from dispatch.runtime.view import ALIGNMENT, View
 from dispatch.tiers import pinned_tier
 from dispatch.tiers.torch_tier import torchs_own
 
@@ -41,7 +36,7 @@ Tensor = torch.Tensor
 # None for a call that only torch can answer, or refuse. Torch's own kernel serves a plan of the torch tier too, so that
 # plan's runner is never run. It is left as `select` made it, since it knows when a faster tier is due another try.
 Planned = Plan | None
-Request = tuple[Op, Inputs, tuple[Any, ...]]  # as `execution.run` takes them
+Request = tuple[Op, Inputs, tuple[Any, ...]] | None  # as `execution.run` takes them; None to leave the call to torch
 
 _library: torch.library.Library | None = None
 _lock = threading.Lock()
@@ -68,18 +63,10 @@ def uninstall() -> None:
 
 def new_result(call: Call) -> View | None:
     """Laid out as torch would. None for a call that kernels cannot take."""
-    matrix, B = call.matrix, call.inputs[-1] or call.matrix
-    if matrix.dim() < 2 or B.dim() < 2 or 0 in (*matrix.shape, *B.shape):
+    try:
+        return None if any(0 in view.shape for view in call.inputs if view) else call.by_columns().out
+    except RuntimeError:  # the operation refuses its arguments, so torch gives its own answer or error
         return None
-    rows = B.shape[-1 if call.op.columns_along(*call.options) == -2 else -2]
-    batches = zip(matrix.shape[-3::-1], B.shape[-3::-1], strict=False)
-    is_system = (
-        matrix.shape[-2] == matrix.shape[-1] == rows
-        and B.dtype == matrix.dtype in DTYPES
-        and B.device == matrix.device
-        and all(one == other or 1 in (one, other) for one, other in batches)
-    )
-    return call.by_columns().out if is_system else None
 
 
 result_for = cached(new_result)
@@ -90,14 +77,12 @@ def plan_for(call: Call) -> Planned:
     """For new results."""
     if (out := new_result(call)) is None:
         return None
-    record, run = plan = select(call._replace(out=out))
-    if record.tier == "torch" or only_launches(run):
-        return plan
-    return Plan(record, functools.partial(run_into_new, run, out.shape, out.strides))
+    plan = select(call._replace(out=out))
+    return plan if plan.record.tier == "torch" or only_launches(plan.run) else plan.wrapped_in(run_into_new, out)
 
 
-def run_into_new(run: Runner, shape: Sequence[int], strides: Sequence[int], inputs: Inputs) -> Results:
-    return run(inputs, inputs[0].new_empty_strided(shape, strides))
+def run_into_new(out: View, run: Runner, inputs: Inputs) -> Results:
+    return run(inputs, inputs[0].new_empty_strided(out.shape, out.strides))
 
 
 def fits(out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
@@ -105,12 +90,11 @@ def fits(out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.de
     return out.dtype == dtype and out.device == device and (out.shape == shape or out.numel() == 0)
 
 
-def plan_for_outs(request: Request, wraps: bool, out: Tensor, *info: Tensor) -> Planned:
+def plan_for_outs(op: Op, inputs: Inputs, options: Any, wraps: bool, out: Tensor, *info: Tensor) -> Planned:
     """Its runner takes these outs, and needs a temporary result only where a direct call does.
 
     It leaves their version counters alone, since torch's layer above this one counts the write.
     """
-    op, inputs, options = request
     key = op, options, None, *map(describe, inputs)
     if (new := result_for(*key)) is None or not fits(out, new.shape, new.dtype, new.device):
         return None
@@ -127,23 +111,16 @@ def plan_for_outs(request: Request, wraps: bool, out: Tensor, *info: Tensor) -> 
             return plan_to_factor(inputs[0], out, options)
         if takes_result(inputs, out):
             return execution.plan_for(op, options, describe(out), *key[3:])
-    plan = plan_for(*key)
-    assert plan is not None
-    if plan.record.tier == "torch":
+    if (plan := plan_for(*key)) is None or plan.record.tier == "torch":
         return plan
     return Plan(plan.record, lambda inputs, *outs: tuple(map(deliver, plan.run(inputs), outs)))
 
 
 def plan_to_factor(A: Tensor, L: Tensor, options: Any) -> Plan:
     """Like torch, and unlike a direct call, it takes an `info` that lies anywhere."""
-    in_pieces = functools.partial(factor_in_pieces, options)
-    record, factor = plan_into(A, None, L, options) or (explain_call(A, None, L, options), in_pieces)
+    record, factor = plan = plan_into(A, None, L, options)
     if record.tier == "torch":
-        if factor is in_pieces:
-            factor = min(
-                (execution.plan(FACTOR, piece, options).run for _, piece in pieces(A, None, L)), key=retry_time
-            )
-        return Plan(record, factor)
+        return plan
 
     def run(inputs: Inputs, L: Tensor, info: Tensor) -> Results:
         if info.shape != (batch := A.shape[:-2]):
@@ -160,9 +137,7 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
     return FACTOR, (A, None), ("cholesky_ex", upper, "full", pinned_tier(None))
 
 
-def solve_triangular(
-    T: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Request | None:
+def solve_triangular(T: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Request:
     if T.is_neg() or B.is_neg():  # this operator alone is handed lazily negated views
         return None
     return SOLVE_TRIANGULAR, (T, B), (upper, left, unitriangular, pinned_tier(None))
@@ -176,18 +151,13 @@ def cholesky_inverse(L: Tensor, upper: bool = False) -> Request:
     return CHOLESKY_INVERSE, (L,), (upper, pinned_tier(None))
 
 
-# Each overload, the function that reads its arguments, and the names of its `out` arguments.
-OVERLOADS: list[tuple[str, Callable[..., Request | None], tuple[str, ...]]] = [
-    ("linalg_cholesky_ex", cholesky_ex, ()),  # `linalg_cholesky` ends here
-    ("linalg_cholesky_ex.L", cholesky_ex, ("L", "info")),  # and `linalg_cholesky.out` here, with an empty `info`
-    ("linalg_solve_triangular", solve_triangular, ()),
-    ("linalg_solve_triangular.out", solve_triangular, ("out",)),
-    ("cholesky_solve", cholesky_solve, ()),
-    ("cholesky_solve.out", cholesky_solve, ("out",)),
-    ("cholesky_inverse", cholesky_inverse, ()),
-    ("cholesky_inverse.out", cholesky_inverse, ("out",)),
+# Each operator, the function that reads its arguments, and its `out` arguments, whose first names their overload.
+OPERATORS: list[tuple[str, Callable[..., Request], tuple[str, ...]]] = [
+    ("linalg_cholesky_ex", cholesky_ex, ("L", "info")),  # `linalg_cholesky` ends here, with an empty `info` for `out`
+    ("linalg_solve_triangular", solve_triangular, ("out",)),
+    ("cholesky_solve", cholesky_solve, ("out",)),
+    ("cholesky_inverse", cholesky_inverse, ("out",)),
 ]
-WRAPPER = "cholesky_solve.out"  # torch's own calls `cholesky_solve`, and copies the result
 
 
 def replace_operators(dispatch_key: str) -> torch.library.Library:
@@ -195,9 +165,10 @@ def replace_operators(dispatch_key: str) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")  # which is the purpose
-        for name, read, out_names in OVERLOADS:
-            original = torch.library.get_kernel(f"aten::{name}", dispatch_key)
-            library.impl(name, replacement(original, read, out_names, name == WRAPPER), dispatch_key, with_keyset=True)
+        for operator, read, outs in OPERATORS:
+            for name, out_names in (operator, ()), (f"{operator}.{outs[0]}", outs):
+                kernel = replacement(torch.library.get_kernel(f"aten::{name}", dispatch_key), read, out_names, name)
+                library.impl(name, kernel, dispatch_key, with_keyset=True)
         original = torch.library.get_kernel("aten::linalg_cholesky_ex", key := f"Autograd{dispatch_key}")
         library.impl("linalg_cholesky_ex", with_our_derivative(original), key, with_keyset=True)
     return library
@@ -250,19 +221,18 @@ def with_our_derivative(original: Any) -> Callable[..., Any]:
     return kernel
 
 
-def replacement(
-    original: Any, read: Callable[..., Request | None], out_names: tuple[str, ...], wraps: bool
-) -> Callable[..., Any]:
+def replacement(original: Any, read: Callable[..., Request], out_names: tuple[str, ...], name: str) -> Any:
+    wraps = name == "cholesky_solve.out"  # torch's own calls `cholesky_solve`, and copies the result
+
     def kernel(keyset: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
-        outs = {name: options.pop(name) for name in out_names} if out_names else {}
+        outs = {each: options.pop(each) for each in out_names} if out_names else {}
         plan = None
         if request := None if torchs_own.active else read(*arguments, **options):
             op, inputs, ours = request
-            plan = (
-                plan_for_outs(request, wraps, *outs.values())
-                if outs
-                else plan_for(op, ours, None, *map(describe, inputs))
-            )
+            if outs:
+                plan = plan_for_outs(op, inputs, ours, wraps, *outs.values())
+            else:
+                plan = plan_for(op, ours, None, *map(describe, inputs))
         if plan is None and wraps:  # torch deals with `out`, and the solve itself still runs here
             return original.call_boxed(keyset, *arguments, **options, **outs)
         if plan is None or plan.record.tier == "torch":

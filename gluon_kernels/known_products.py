@@ -100,29 +100,29 @@ def known_warpgroup_product(
     gl.store(where, gl.load(where) - product)
 
 
-def matrices(dtype: torch.dtype, height: int, width: int, depth: int) -> dict[str, torch.Tensor]:
-    """Meta tensors, by the names that the kernels give them."""
+def matrices(like: torch.Tensor, height: int, width: int, depth: int) -> dict[str, torch.Tensor]:
+    """New tensors of its dtype, by the names that the kernels give them."""
     shapes = dict(LEFT=(height, depth), RIGHT=(width, depth), TOTAL=(height, width))
-    return {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in shapes.items()}
+    return {name: like.new_empty(shape) for name, shape in shapes.items()}
 
 
 def depth_of(form: str) -> int:
     return {"fast": 64, "coarse": 128}.get(form, TILE.value)
 
 
-def launch_minus_product(dtype: torch.dtype, form: str, down: int, across: int) -> Launch:
+def launch_minus_product(like: torch.Tensor, form: str, down: int, across: int) -> Launch:
     """On `down` x `across` warps."""
     variant = dict(DOWN=down, ACROSS=across, DEPTH=depth_of(form), FORM=form, num_warps=down * across)
-    return known_minus_product, 1, matrices(dtype, down * TILE.value, across * TILE.value, depth_of(form)) | variant
+    return known_minus_product, 1, matrices(like, down * TILE.value, across * TILE.value, depth_of(form)) | variant
 
 
-def launch_unscaled_product(dtype: torch.dtype, down: int, across: int) -> Launch:
-    depth = TILE.value // 2 if dtype == torch.float64 else TILE.value
+def launch_unscaled_product(like: torch.Tensor, down: int, across: int) -> Launch:
+    depth = TILE.value // 2 if like.dtype == torch.float64 else TILE.value
     variant = dict(DOWN=down, ACROSS=across, DEPTH=depth, num_warps=down * across)
-    return known_unscaled_product, 1, matrices(dtype, down * TILE.value, across * TILE.value, depth) | variant
+    return known_unscaled_product, 1, matrices(like, down * TILE.value, across * TILE.value, depth) | variant
 
 
-def launch_warpgroup_product(form: str) -> Launch:
-    """For sm_90 only."""
+def launch_warpgroup_product(like: torch.Tensor, form: str) -> Launch:
+    """For float32 on sm_90 only."""
     variant = dict(DEPTH=depth_of(form), FORM=form, num_warps=4)
-    return known_warpgroup_product, 1, matrices(torch.float32, SUBTILE.value, WIDTH.value, depth_of(form)) | variant
+    return known_warpgroup_product, 1, matrices(like, SUBTILE.value, WIDTH.value, depth_of(form)) | variant

@@ -13,12 +13,11 @@ import torch
 
 import dispatch
 from dispatch import drop_in
-from dispatch.planning import families, selection
+from dispatch.planning import selection
 from dispatch.runtime import capabilities
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.tiers import tuning
-from dispatch.tiers.configs import GluonConfig, SolveConfig, TritonConfig
-from dispatch.tiers.precision import AT_ANY_SIZE
+from dispatch.tiers.configs import AT_ANY_SIZE, GluonConfig, SolveConfig, TritonConfig
 from tools import matrices
 
 GPU = torch.cuda.is_available()
@@ -40,7 +39,7 @@ def require_memory(gibibytes):
 
 
 def clear_caches():
-    families.forget_plans()
+    selection.forget_plans()
     selection.warn_once.cache_clear()
     tuning.entries_for.cache_clear()
 
@@ -53,10 +52,22 @@ def normal(*shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
+@contextmanager
+def assuming(setup):
+    """Plan every call inside the block for this device and these configs."""
+    selection.ASSUMED.append(setup)
+    selection.forget_plans()
+    try:
+        yield
+    finally:
+        selection.ASSUMED.pop()
+        selection.forget_plans()
+
+
 def with_configs(*configs):
     """Plan with these in place of the tuned or default ones, and otherwise as before."""
     setup = selection.setup_for(DEVICE)
-    return selection.assuming(setup._replace(configs=(*configs, *setup.configs)))
+    return assuming(setup._replace(configs=(*configs, *setup.configs)))
 
 
 @contextmanager
@@ -68,7 +79,7 @@ def running(tier, config=None):
         if tier == "gluon" and not GPU:
             from tests.harness import gluon_on_cpu
 
-            stack.enter_context(selection.assuming(selection.setup_for(DEVICE)._replace(device=H100, emulated=True)))
+            stack.enter_context(assuming(selection.setup_for(DEVICE)._replace(device=H100, emulated=True)))
             stack.enter_context(mock.patch.object(gluon_on_cpu.GluonJITFunction, "run", gluon_on_cpu.run))
         if config is not None:
             stack.enter_context(with_configs(config))

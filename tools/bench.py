@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import dispatch
 from dispatch.cli.probe import versions
 from dispatch.tiers import TIERS
-from dispatch.tiers.precision import PRECISIONS
+from dispatch.tiers.configs import PRECISIONS
 from tools.matrices import spd
 from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, copy_bound, measure, sweep
 from tools.new_shapes import Job, measure_job, new_shape_jobs

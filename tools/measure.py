@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import dispatch
-from dispatch.ops.ragged import within
+from dispatch.ops.factor import within
 from tools.matrices import COARSE_DISTANCE, FAST_ERROR, distance, error, promised_error
 from tools.timing import Function, floor_microseconds, microseconds, timing_inputs, torch_microseconds
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import dispatch
-from dispatch.planning.families import forget_plans
+from dispatch.planning.selection import forget_plans
 from tools.matrices import spd
 from tools.steps import TORCH, ran_as_expected, what_ran
 from tools.timing import ROUNDS, WARMING

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import math
 import os
 import sys
@@ -18,7 +19,7 @@ from dispatch.call import Call
 from dispatch.cli.probe import versions
 from dispatch.ops.factor import plain_factor
 from dispatch.planning.plans import make_plan, program_for
-from dispatch.planning.routes import ROUTES
+from dispatch.planning.selection import first_unmet
 from dispatch.runtime import capabilities
 from dispatch.runtime.attempts import TierFailure
 from dispatch.runtime.capabilities import Capabilities
@@ -130,6 +131,16 @@ def entries_to_keep(device: Capabilities, tuned: set[str]) -> list[Entry]:
     return [entry for entry in tuning.read_table(path) if entry.tier not in tuned]
 
 
+def write_table(path: Path, origin: dict[str, str], entries: list[Entry]) -> None:
+    """One line an entry. The file appears whole or not at all, since other processes may be reading it."""
+    header = json.dumps({"version": tuning.TABLE_VERSION, **origin}, indent=2).removesuffix("\n}")
+    lines = ",\n".join(f"    {json.dumps(dataclasses.asdict(entry))}" for entry in entries)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(f'{header},\n  "entries": [\n{lines}\n  ]\n}}\n')
+    draft.replace(path)
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, help="write here, and not where the library looks for this GPU's table")
@@ -141,7 +152,7 @@ def main(arguments: list[str] | None = None) -> int:
         (tier, dtype)
         for tier in ([options.tier] if options.tier else CONFIGS)
         for dtype in (torch.float32, torch.float64)
-        if ROUTES[tier].first_unmet(plain_factor(1, 1, dtype, where), device) is None
+        if first_unmet(tier, plain_factor(1, 1, dtype, where), device) is None
     ]
     if not kinds or device.interpreted:
         parser.error("no GPU tier can run here, so there is nothing to time. tools/probe.py says why.")
@@ -166,7 +177,7 @@ def main(arguments: list[str] | None = None) -> int:
         "torch": str(software["torch"]),
         "triton": str(software["triton"]),
     }
-    tuning.write_table(path, origin, kept + entries)
+    write_table(path, origin, kept + entries)
     print(f"Wrote {len(entries)} new entries to {path}, and kept {len(kept)}.")
     return 0
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from dispatch.bridge.operator import LIBRARY
 from dispatch.bridge.sharded import is_sharded, whole_if_any
 from dispatch.bridge.tensors import is_plain
-from dispatch.ops.ragged import BAD_SIZE
 from dispatch.runtime.internals import keep_alive
 
 OPERATORS = torch.ops.gluon_cholesky
+BAD_SIZE = -1  # the `info` of a member whose size is outside 0 to n
 
 
 def check_info(op: str, info: Tensor) -> None:

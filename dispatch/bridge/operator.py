@@ -15,18 +15,17 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from dispatch import records
-from dispatch.bridge.outputs import deliver, takes_result
 from dispatch.bridge.sharded import is_sharded, shardwise
-from dispatch.bridge.tensors import has_tangent, is_plain, is_tracked
-from dispatch.call import Op, Shapes
+from dispatch.bridge.tensors import deliver, has_tangent, is_plain, is_tracked, takes_result
+from dispatch.call import Inputs, Op
 from dispatch.planning.checks import check_out, check_tensor, check_untracked
 from dispatch.planning.execution import plan, run
 from dispatch.runtime.internals import below_autograd, forward_mode, increment_version
-from dispatch.runtime.program import Inputs
 
 LIBRARY = torch.library.Library("gluon_cholesky", "DEF")
 
 Shape = Sequence[int] | None  # of an operand, if it needs a gradient
+Tangent = Tensor | None  # of an operand, if it has one
 
 
 class Operator(Op):
@@ -47,9 +46,8 @@ class Operator(Op):
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
         name = LIBRARY.define(self.schema, tags=tags + [torch.Tag.cudagraph_unsafe] * self.synchronises)
         self.operator, self.count = getattr(torch.ops.gluon_cholesky, name).default, len(self.operands)
-        methods = {
-            each: staticmethod(getattr(self, each)) for each in ("forward", "setup_context", "backward", "jvp", "vmap")
-        }
+        hooks = "forward", "setup_context", "backward", "jvp", "vmap"
+        methods = {hook: staticmethod(getattr(self, hook)) for hook in hooks}
         self.function: Any = type(type(self).__name__, (torch.autograd.Function,), methods)
         # What `Function.apply` adds is for `torch.func`, and takes as long as a launch.
         self.apply_at_once = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
@@ -100,16 +98,12 @@ class Operator(Op):
         results = run(self, inputs, options)
         return results if len(results) > 1 else results[0]
 
-    def declared(self, *arguments: Any) -> Shapes:
-        """The shapes of `compute`'s results, if it has more than its plan."""
-        return self.shapes(*arguments)
-
     def as_declared(self, results: Any) -> Any:
-        """`compute`'s results with the strides of `fake`, which only callers of the operator itself rely on."""
-        return results
+        """Compiled code asserts the strides of `fake`, and Inductor's disk cache keeps it across our releases."""
+        return (*results[:-1], results[-1].contiguous()) if isinstance(results, tuple) else results
 
     def fake(self, *arguments: Any) -> Any:
-        results = tuple(arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in self.declared(*arguments))
+        results = tuple(arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in self.shapes(*arguments))
         return results if len(results) > 1 else results[0]
 
     def kernel(self, *arguments: Any) -> Any:
@@ -150,9 +144,8 @@ class Operator(Op):
 
     def jvp(self, ctx: Any, *tangents: Tensor | None) -> Any:
         with forward_mode(True):  # torch turns it off here, which an outer jvp would not notice
-            kept = [
-                None if each is None else forward_ad.unpack_dual(each, level=0).primal for each in ctx.saved_tensors
-            ]
+            saved = ctx.saved_tensors
+            kept = [None if each is None else forward_ad.unpack_dual(each, level=0).primal for each in saved]
             tangent = self.push_forward(*kept, *ctx.options, *tangents[: self.count])
         return tangent if ctx.result_count == 1 else (tangent, *[None] * (ctx.result_count - 1))
 

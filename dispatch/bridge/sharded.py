@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import distributed as dist  # its `tensor` is slow to import, and is there once a DTensor is
 
 from dispatch.bridge.tensors import ORDINARY
 
@@ -12,7 +13,7 @@ SECOND_DERIVATIVES = torch.torch_version.TorchVersion(torch.__version__) >= "2.1
 
 
 def is_sharded(tensor: object) -> bool:
-    """Whether it is a DTensor, without importing torch.distributed."""
+    """Whether it is a DTensor, without importing its module."""
     return type(tensor) not in ORDINARY and hasattr(tensor, "device_mesh")
 
 
@@ -22,8 +23,6 @@ def batch_of(name: str, tensor: torch.Tensor) -> torch.Size:
 
 def split_dims(op: str, operands: Operands) -> list[int | None]:
     """For each dimension of the mesh, the batch dimension that it splits, counted from the batch's end."""
-    from torch.distributed.tensor import Shard
-
     mesh = next(tensor.device_mesh for tensor in operands.values() if is_sharded(tensor))
     splits: list[int | None] = [None] * mesh.ndim
     for name, tensor in operands.items():
@@ -36,7 +35,7 @@ def split_dims(op: str, operands: Operands) -> list[int | None]:
         for axis, placement in enumerate(tensor.placements):
             if placement.is_replicate():
                 continue
-            if type(placement) is not Shard or placement.dim >= rank:
+            if type(placement) is not dist.tensor.Shard or placement.dim >= rank:
                 raise NotImplementedError(
                     f"{op}: {name} of shape {tuple(tensor.shape)} is placed as {placement!r}, so no rank has a whole "
                     "matrix. Redistribute it to Shard over a batch dimension, or to Replicate."
@@ -54,32 +53,26 @@ def mismatch(op: str, operands: Operands) -> RuntimeError:
 
 def placements_for(batch: torch.Size, whole: torch.Size, splits: list[int | None], otherwise: Any) -> list[Any]:
     """Of a tensor with this batch, which is broadcast to `whole`. Where that repeats it, `otherwise`."""
-    from torch.distributed.tensor import Replicate, Shard
 
-    return [
-        Replicate()
-        if dim is None
-        else Shard(len(batch) + dim)
-        if len(batch) >= -dim and batch[dim] == whole[dim]
-        else otherwise
-        for dim in splits
-    ]
+    def placement(dim: int) -> Any:
+        return dist.tensor.Shard(len(batch) + dim) if len(batch) >= -dim and batch[dim] == whole[dim] else otherwise
+
+    return [dist.tensor.Replicate() if dim is None else placement(dim) for dim in splits]
 
 
 def local_shards(op: str, operands: Operands) -> list[torch.Tensor]:
     """A replicated operand is cut like the others, or used whole if it is broadcast. Neither needs communication."""
-    from torch.distributed.tensor import Partial, Replicate
-
     splits = split_dims(op, operands)
     whole = torch.broadcast_shapes(*[batch_of(name, tensor) for name, tensor in operands.items()])
     shards = []
     for name, tensor in operands.items():
-        wanted = placements_for(batch_of(name, tensor), whole, splits, Replicate())
+        batch = batch_of(name, tensor)
+        wanted = placements_for(batch, whole, splits, dist.tensor.Replicate())
         pairs = zip(tensor.placements, wanted, strict=True)
         if any(now != then and (now.is_shard() or then in tensor.placements) for now, then in pairs):
             raise mismatch(op, operands)
         tensor = tensor if list(tensor.placements) == wanted else tensor.redistribute(placements=wanted)
-        shards.append(tensor.to_local(grad_placements=placements_for(batch_of(name, tensor), whole, splits, Partial())))
+        shards.append(tensor.to_local(grad_placements=placements_for(batch, whole, splits, dist.tensor.Partial())))
         if shards[-1].requires_grad and not SECOND_DERIVATIVES and not torch.compiler.is_compiling():
             shards[-1].register_hook(refuse_second_derivative)
     return shards
@@ -95,8 +88,6 @@ def refuse_second_derivative(gradient: torch.Tensor) -> None:
 
 def shardwise(op: str, function: Callable[..., Any], operands: Operands) -> Any:
     """The function's first result has the broadcast batch. Any others have the first operand's."""
-    from torch.distributed.tensor import DTensor, Replicate
-
     results, splits = function(*local_shards(op, operands)), split_dims(op, operands)
     batches = [batch_of(name, tensor) for name, tensor in operands.items()]
     whole, mesh = torch.broadcast_shapes(*batches), next(iter(operands.values())).device_mesh
@@ -104,20 +95,16 @@ def shardwise(op: str, function: Callable[..., Any], operands: Operands) -> Any:
     for index, local in enumerate(results if isinstance(results, tuple) else (results,)):
         batch = batches[0] if index else whole
         shape = torch.Size((*batch, *local.shape[len(batch) :]))  # shards may be uneven
-        placements, stride = (
-            placements_for(batch, whole, splits, Replicate()),
-            torch.empty(shape, device="meta").stride(),
-        )
-        wrapped.append(DTensor.from_local(local, mesh, placements, shape=shape, stride=stride))
+        placements = placements_for(batch, whole, splits, dist.tensor.Replicate())
+        stride = torch.empty(shape, device="meta").stride()
+        wrapped.append(dist.tensor.DTensor.from_local(local, mesh, placements, shape=shape, stride=stride))
     return tuple(wrapped) if isinstance(results, tuple) else wrapped[0]
 
 
 def whole_if_any(info: Any) -> torch.Tensor | None:
     """All of a sharded `info`, if it has a failure. One flag is reduced, so that every rank raises or none does."""
-    from torch.distributed.tensor import DTensor, Partial
-
     if torch.compiler.is_compiling():  # a graph cannot branch on the flag
         return info.full_tensor()
-    mesh = info.device_mesh
-    failed = DTensor.from_local(info.to_local().any().int(), mesh, [Partial("max")] * mesh.ndim).full_tensor()
+    mesh, here = info.device_mesh, info.to_local().any().int()
+    failed = dist.tensor.DTensor.from_local(here, mesh, [dist.tensor.Partial("max")] * mesh.ndim).full_tensor()
     return info.full_tensor() if failed else None

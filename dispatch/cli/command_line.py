@@ -12,17 +12,17 @@ from rich.progress import track
 from rich.table import Table
 
 from dispatch.cli.probe import REPORT_VERSION, probe, toolchain_refusal, versions
-from dispatch.cli.survey import CheckJob, Job, check_jobs, compile_jobs, distinct_jobs, everyday
+from dispatch.cli.survey import Job, compile_jobs, distinct_jobs, everyday
 from dispatch.runtime import capabilities
-from dispatch.runtime.capabilities import Capabilities
 from dispatch.tiers import TIERS, tuning
+from dispatch.tiers.known_answers import kinds_to_check
 
 BESIDE_VLLM = (
     "Warning: vLLM is installed too. It prefers any importable triton_kernels to its own copy, so it may find this "
     "project's, which lacks its kernels. Use a separate environment for vLLM."
 )
 
-Target = tuple[Capabilities, torch.device | None]  # and where it is, if it is on this machine
+Target = tuple[capabilities.Capabilities, torch.device | None]  # and where it is, if it is on this machine
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -67,7 +67,7 @@ def local_targets() -> list[Target]:
 
 
 def warm(targets: list[Target]) -> int:
-    jobs: list[Job | CheckJob] = []
+    jobs: list[Job] = []
     refused = False
     for device, _ in targets:
         own = distinct_jobs(everyday(torch.device("meta"), device), device)
@@ -75,7 +75,7 @@ def warm(targets: list[Target]) -> int:
             print("{}. {}.".format(*refusal))
             refused = True
         else:
-            jobs += [*own, *check_jobs(own, device)]
+            jobs += [*own, *(Job(device, kind) for kind in kinds_to_check(map(Job.launch, own), device))]
     results = list(track(compile_jobs(jobs), "Compiling", len(jobs), console=Console(stderr=True), transient=True))
     failures = [(job, result["error"]) for job, result in zip(jobs, results, strict=True) if "error" in result]
     for job, error in failures:

@@ -1,22 +1,18 @@
 """Which tiers and kernels work on a device, as plain data."""
 
 import math
-from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
 import torch
 
 from dispatch import __version__
-from dispatch.call import Call, Sample
+from dispatch.call import Call, Capabilities, Inputs, Sample
 from dispatch.cli.survey import Job, compile_jobs, distinct_jobs, one_of_each, program_of
 from dispatch.ops.factor import plain_factor
-from dispatch.planning.routes import ROUTES, Unmet
+from dispatch.planning.selection import ROUTES, Unmet, first_unmet
 from dispatch.runtime import runners, toolchain
-from dispatch.runtime.attempts import TierFailure
-from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.causes import one_line
-from dispatch.runtime.program import Inputs
+from dispatch.runtime.attempts import TierFailure, one_line
 from dispatch.tiers import tuning
 
 REPORT_VERSION = 1
@@ -39,7 +35,7 @@ def probe(device: Capabilities, where: torch.device | None) -> dict[str, Any]:
     """Compile every kernel for a device. If it is a GPU of this machine, at `where`, run them too."""
     target = torch.device("meta") if where is None else where
     call = plain_factor(1, 1, torch.float32, target)
-    unmet = {tier: route.first_unmet(call, device) for tier, route in ROUTES.items()}
+    unmet = {tier: first_unmet(tier, call, device) for tier in ROUTES}
     if device.interpreted and unmet["triton"] is None:
         unmet["triton"] = "Triton's interpreter compiles nothing", "Unset TRITON_INTERPRET"
     legal = [tier for tier, refusal in unmet.items() if refusal is None and tier != "torch"]
@@ -113,20 +109,15 @@ def agrees(result: torch.Tensor, expected: torch.Tensor) -> bool:
     return torch.allclose(result.double(), expected, rtol=2**-8, atol=2**-8 * expected.abs().mean().item())
 
 
-def signs(shape: Sequence[int], seed: int) -> torch.Tensor:
+def signs(shape: tuple[int, ...], seed: int) -> torch.Tensor:
     """Entries of -1, 0 and 1, which fp8 and all wider formats hold exactly. No row can stand in for another."""
-    return torch.randint(-1, 2, tuple(shape), generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-
-
-def known_triangle(shape: Sequence[int]) -> torch.Tensor:
-    """Its diagonal is a power of two from 4 sqrt(n) up, which keeps its condition number under 2."""
-    n = shape[-1]
-    return signs(shape, 0).tril(-1) + 2 ** math.ceil(math.log2(4 * math.sqrt(n))) * torch.eye(n, dtype=torch.float64)
+    return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
 def known_inputs(call: Call) -> Inputs:
     """By the operands' names. Every entry is an integer that float32 holds exactly."""
-    L = known_triangle(call.matrix.shape)
+    diagonal = 2 ** math.ceil(math.log2(4 * math.sqrt(call.n)))  # which keeps L's condition number under 2
+    L = signs(call.matrix.shape, 0).tril(-1) + diagonal * torch.eye(call.n, dtype=torch.float64)
     known = {"A": L @ L.mT, "L": L, "T": L, "sizes": torch.linspace(0, call.n, len(L)).long()}
     named = enumerate(zip(call.op.operands, call.inputs, strict=True), 1)
     return tuple(view and known.get(name, signs(view.shape, seed)) for seed, (name, view) in named)

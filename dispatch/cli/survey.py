@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dispatch.call import OPS, Sample
+from dispatch.call import OPS, Capabilities, Sample, Setup
 from dispatch.planning.plans import program_for
-from dispatch.planning.routes import ROUTES
-from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.causes import one_line
+from dispatch.planning.selection import ROUTES, first_unmet
+from dispatch.runtime.attempts import one_line
 from dispatch.runtime.program import Launch, Program
-from dispatch.tiers.configs import Setup
-from dispatch.tiers.known_answers import Kind, kinds_to_check
+from dispatch.tiers.known_answers import Kind
 
 DTYPES = (torch.float32, torch.float64)
 
 
-def program_of(sample: Sample, device: Capabilities) -> Program:
+def program_of(sample: Sample | Kind, device: Capabilities) -> Program:
+    if isinstance(sample, Kind):
+        return sample.program()
     return program_for(sample.tier, sample.call, Setup(device, sample.configs))
 
 
@@ -32,21 +32,11 @@ class Job(NamedTuple):
     """One launch of a sample. Kernels cannot be pickled, so another process lists the launches again."""
 
     device: Capabilities
-    sample: Sample
-    position: int
+    sample: Any  # a `Sample`, or a `Kind` of product, whose one kernel checks it before its first use
+    position: int = 0
 
     def launch(self) -> Launch:
         return program_of(self.sample, self.device).launches[self.position]
-
-
-class CheckJob(NamedTuple):
-    """The kernel that checks one kind of product before its first use."""
-
-    device: Capabilities
-    kind: Kind
-
-    def launch(self) -> Launch:
-        return self.kind.launch()
 
 
 def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
@@ -58,7 +48,7 @@ def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     sizes = [*range(1, 66), *(size + extra for size in (96, 128, 512, 1024, 2048, 16384) for extra in (0, 1, 2, 4))]
     for op, dtype, n in itertools.product(OPS.values(), DTYPES, sizes):
         for call in op.everyday(n, dtype, where):
-            tier = next(tier for tier, route in ROUTES.items() if route.first_unmet(call, device) is None)
+            tier = next(tier for tier in ROUTES if first_unmet(tier, call, device) is None)
             if tier != "torch":
                 yield Sample(tier, call)
 
@@ -74,21 +64,17 @@ def distinct_jobs(samples: Iterable[Sample], device: Capabilities) -> list[Job]:
     return list(jobs.values())
 
 
-def check_jobs(jobs: list[Job], device: Capabilities) -> list[CheckJob]:
-    return [CheckJob(device, kind) for kind in kinds_to_check((job.launch() for job in jobs), device)]
-
-
-def compile_job(job: Job | CheckJob) -> dict[str, Any]:
+def compile_job(job: Job) -> dict[str, Any]:
     from dispatch.runtime.compiler import compile_variant, resources_of, variant_of
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # where ptxas fails Triton prints, and would spoil `--json`
-            return resources_of(compile_variant(variant_of(job.launch()), job.device))._asdict()
+            return resources_of(compile_variant(variant_of(job.launch()), job.device))
     except Exception as error:  # reported as the kernel's result
         return {"error": one_line(error)}
 
 
-def compile_jobs(jobs: Sequence[Job | CheckJob]) -> Iterator[dict[str, Any]]:
+def compile_jobs(jobs: Sequence[Job]) -> Iterator[dict[str, Any]]:
     """Each job's resources or its "error". In other processes, since LLVM aborts on what an architecture lacks."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     with ProcessPoolExecutor(min(cores, 16), multiprocessing.get_context("spawn")) as processes:

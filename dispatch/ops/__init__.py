@@ -1,7 +1,7 @@
 """One file for each operation, from its public function to its launches. `solve_triangular` is the one to read first.
 
-The factorization alone takes several: `cholesky` is its public face, `factor` the operation, and `factor_into`, `redo`
-and `ragged` add `out=`, the second try after a reduced precision, and `sizes=`.
+The factorization alone takes three: `cholesky` is its public face, `factor` the operation, and `factor_into` adds
+`out=` and the second try after a reduced precision.
 
 Every derivative is made of these same operations, so it runs on the same kernels and has derivatives in turn.
 """

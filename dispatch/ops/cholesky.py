@@ -1,49 +1,36 @@
 """`cholesky`, `cholesky_ex` and `explain`: their checks, and which way a call takes to `factor.Factor`."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from dispatch.bridge.failures import raise_failures
-from dispatch.bridge.outputs import deliver
 from dispatch.bridge.sharded import is_sharded, local_shards, shardwise
-from dispatch.bridge.tensors import is_plain, is_tracked
-from dispatch.ops.factor import FACTOR, Options
-from dispatch.ops.factor_into import explain_call, factor_into
-from dispatch.ops.ragged import Sizes
-from dispatch.ops.redo import SURE_FACTOR, factor_or_redo, is_reduced
-from dispatch.planning.checks import (
-    check_apart,
-    check_flag,
-    check_out,
-    check_precision,
-    check_sizes,
-    check_tensor,
-    check_untracked,
-    check_writable,
-)
+from dispatch.bridge.tensors import deliver, is_plain, is_tracked
+from dispatch.call import Place, Record, Results, Sizes
+from dispatch.ops.factor import FACTOR, Factor, Options
+from dispatch.ops.factor_into import SURE_FACTOR, factor_into, factor_or_redo, is_reduced, plan_into
+from dispatch.planning import checks
 from dispatch.planning.execution import plan_for, run
-from dispatch.records import Record
-from dispatch.runtime.program import Place, Results
-from dispatch.runtime.view import contiguous_strides
-from dispatch.tiers import pinned_tier
+from dispatch.runtime.program import contiguous_strides
+from dispatch.tiers import Tier, pinned_tier
 
 
 class CholeskyResult(NamedTuple):
-    L: torch.Tensor
-    info: torch.Tensor
+    L: Tensor
+    info: Tensor
 
 
 def cholesky(
-    A: torch.Tensor,
+    A: Tensor,
     *,
     upper: bool = False,
-    out: torch.Tensor | None = None,
+    out: Tensor | None = None,
     tier: str | None = None,
     precision: str = "full",
-    sizes: torch.Tensor | None = None,
-) -> torch.Tensor:
+    sizes: Tensor | None = None,
+) -> Tensor:
     """The factor L with A = L Lᴴ, or with `upper` the factor U with A = Uᴴ U, of each matrix in A of shape (..., n, n).
 
     Only the named triangle of A is used. `out` may be A itself. `tier` pins "gluon", "triton" or "torch".
@@ -56,18 +43,19 @@ def cholesky(
 
     Raises `torch.linalg.LinAlgError` if a matrix is not positive definite, and synchronises to find that out.
     """
-    return _factor("cholesky", A, upper, out, None, tier, precision, sizes, check_errors=True)[0]
+    options = _checked("cholesky", A, upper, out, tier, precision, sizes)
+    return _factor(A, sizes, out, None, options, check_errors=True)[0]
 
 
 def cholesky_ex(
-    A: torch.Tensor,
+    A: Tensor,
     *,
     upper: bool = False,
     check_errors: bool = False,
-    out: tuple[torch.Tensor, torch.Tensor] | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
     tier: str | None = None,
     precision: str = "full",
-    sizes: torch.Tensor | None = None,
+    sizes: Tensor | None = None,
 ) -> CholeskyResult:
     """Like `cholesky`, but returns `(L, info)` and does not synchronise unless `check_errors` is set.
 
@@ -75,24 +63,25 @@ def cholesky_ex(
     positive definite. That matrix's L is meaningless; the others are right. It is -1 for a size outside 0 to n.
     At reduced precision it also reports a matrix that broke down, which only `check_errors` would redo.
     """
-    check_flag("cholesky_ex", "check_errors", check_errors)
+    checks.check_flag("cholesky_ex", "check_errors", check_errors)
     if out is None:
         L = info = None
     elif isinstance(out, (tuple, list)) and len(out) == 2 and out[0] is not None and out[1] is not None:
         L, info = out
     else:
         raise TypeError(f"cholesky_ex: out must be two tensors, not this {type(out).__name__}. Pass out=(L, info).")
-    return CholeskyResult._make(_factor("cholesky_ex", A, upper, L, info, tier, precision, sizes, check_errors))
+    options = _checked("cholesky_ex", A, upper, L, tier, precision, sizes)
+    return CholeskyResult._make(_factor(A, sizes, L, info, options, check_errors))
 
 
 def explain(
-    A: torch.Tensor,
+    A: Tensor,
     *,
     upper: bool = False,
-    out: torch.Tensor | None = None,
+    out: Tensor | None = None,
     tier: str | None = None,
     precision: str = "full",
-    sizes: torch.Tensor | None = None,
+    sizes: Tensor | None = None,
 ) -> Record:
     """The record that `cholesky` would write. Compiles its kernels, but launches nothing and records nothing."""
     options = _checked("cholesky", A, upper, out, tier, precision, sizes)
@@ -103,66 +92,51 @@ def explain(
         return plan_for(FACTOR, options, None, (A.shape, A.stride(), A.dtype, A.device, 0), ragged).record
     if sizes is not None and not is_plain(sizes):
         sizes = A.new_empty(A.shape[:-2], dtype=torch.int64)
-    return explain_call(A, sizes, out if out is not None and is_plain(out) else None, options)
+    return plan_into(A, sizes, out if out is not None and is_plain(out) else None, options).record
 
 
-def _checked(
-    op: str, A: torch.Tensor, upper: bool, out: Place, tier: str | None, precision: str, sizes: Sizes
-) -> Options:
-    check_tensor(op, "A", A)
-    check_flag(op, "upper", upper)
+def _checked(op: str, A: Tensor, upper: bool, out: Place, tier: Tier, precision: str, sizes: Sizes) -> Options:
+    checks.check_tensor(op, "A", A)
+    checks.check_flag(op, "upper", upper)
     if precision != "full":
-        check_precision(op, precision, A.dtype)
+        checks.check_precision(op, precision, A.dtype)
     if sizes is not None:
-        check_tensor(op, "sizes", sizes)
-        check_sizes(op, sizes, A)
+        checks.check_tensor(op, "sizes", sizes)
+        checks.check_sizes(op, sizes, A)
     if out is not None:
         if out is A:
-            check_writable(op, "out", out)
+            checks.check_writable(op, "out", out)
         else:
-            check_out(op, "out", out, A.shape, A.dtype, A.device)
-        check_untracked(op, A, out)
+            checks.check_out(op, "out", out, A.shape, A.dtype, A.device)
+        checks.check_untracked(op, A, out)
     return op, upper, precision, pinned_tier(tier)
 
 
-def _factor(
-    op: str, A: torch.Tensor, upper: bool, out: Place, out_info: Place, tier: str | None, precision: str, sizes: Sizes,
-    check_errors: bool,
-) -> Results:  # fmt: skip
-    options = _checked(op, A, upper, out, tier, precision, sizes)
+def _factor(A: Tensor, sizes: Sizes, out: Place, out_info: Place, options: Options, check_errors: bool) -> Results:
+    op, _, precision, _ = options
     plain = is_plain(A) and (sizes is None or is_plain(sizes))
     may_redo = check_errors and precision != "full"
+    writable = out is not None and plain and (out is A or is_plain(out))
     if out is None and plain and not is_tracked(A) and not may_redo:
         results = run(FACTOR, (A, sizes), options)  # the usual way
-    elif out is not None and plain and (out is A or is_plain(out)):
-        if may_redo and is_reduced(explain_call(A, sizes, out, options)):
-            _check_info_place(op, A, out, out_info)
-            results = _delivered(factor_or_redo(A, sizes, out, options), out, out_info)
-        else:
-            results = out, factor_into(A, sizes, out, out_info, options)
+    elif out is not None and writable and not (may_redo and is_reduced(plan_into(A, sizes, out, options).record)):
+        results = out, factor_into(A, sizes, out, out_info, options)
     else:
-        _check_info_place(op, A, out, out_info)
-        results = _delivered(_factor_by_operator(SURE_FACTOR if may_redo else FACTOR, A, sizes, options), out, out_info)
+        if out is not None and out_info is not None:
+            checks.check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A.device)
+            if is_plain(out) and is_plain(out_info):
+                checks.check_apart(op, out, out_info)
+        operator = SURE_FACTOR if may_redo else FACTOR
+        L, info = factor_or_redo(A, sizes, out, options) if writable else _by_operator(operator, A, sizes, options)
+        results = deliver(L, out), deliver(info, out_info)
     if check_errors:
         raise_failures(op, results[1])
     return results
 
 
-def _check_info_place(op: str, A: torch.Tensor, out: Place, out_info: Place) -> None:
-    if out is not None and out_info is not None:
-        check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A.device)
-        if is_plain(out) and is_plain(out_info):
-            check_apart(op, out, out_info)
-
-
-def _delivered(results: Results, out: Place, out_info: Place) -> Results:
-    L, info = results
-    return L if out is None or L is out else deliver(L, out), info if out_info is None else deliver(info, out_info)
-
-
-def _factor_by_operator(operation: Callable[..., Results], A: torch.Tensor, sizes: Sizes, options: Options) -> Results:
+def _by_operator(operation: Factor, A: Tensor, sizes: Sizes, options: Options) -> Results:
     if is_sharded(A) or is_sharded(sizes):
         operands = {"A": A} if sizes is None else {"A": A, "sizes": sizes}
-        return shardwise(options[0], lambda A, sizes=None: _factor_by_operator(operation, A, sizes, options), operands)
+        return shardwise(options[0], lambda A, sizes=None: _by_operator(operation, A, sizes, options), operands)
     # The caller may refill `sizes` before the backward pass.
     return operation(A, None if sizes is None else sizes.to(torch.int64, copy=True), *options)

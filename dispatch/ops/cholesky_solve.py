@@ -5,16 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dispatch.bridge.operator import Operator, Shape
+from dispatch.bridge.operator import Operator, Shape, Tangent
 from dispatch.bridge.tensors import are_final
-from dispatch.call import Call, Op, Primitives, Sample, Shapes
+from dispatch.call import Call, Capabilities, Launch, Op, Primitives, Results, Sample, Shapes
 from dispatch.ops.product import minus_triangle, times
 from dispatch.ops.solve_triangular import backwards, forwards
 from dispatch.planning.checks import check_flag, check_system
 from dispatch.planning.execution import run_on_kernels
-from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.program import Launch, Results
-from dispatch.tiers import pinned_tier, torch_tier
+from dispatch.tiers import Tier, pinned_tier, torch_tier
 from dispatch.tiers.configs import LARGEST_TINY
 
 FEW_COLUMNS = 8
@@ -44,15 +42,14 @@ class CholeskySolve(Operator):
         return [L, B, X]
 
     def pull_back(
-        self, factor: Tensor, B: Tensor, X: Tensor, upper: bool, tier: str | None, G: Tensor, for_L: Shape, for_B: Shape
+        self, factor: Tensor, B: Tensor, X: Tensor, upper: bool, tier: Tier, G: Tensor, for_L: Shape, for_B: Shape
     ) -> list[Tensor | None]:
         """With Y = L⁻¹ B and H = L⁻¹ G:  gB = L⁻ᴴ H,  gL = -(gB Yᴴ + X Hᴴ).  A few columns thus cost n², not n³."""
         if for_L is None:
             return [None, None if for_B is None else CHOLESKY_SOLVE(factor, G, upper, tier).sum_to_size(for_B)]
         n, columns = G.shape[-2:]
-        has_plan = (
-            are_final(factor, X, G) and n > LARGEST_TINY and columns <= FEW_COLUMNS and for_L[:-1] == G.shape[:-1]
-        )
+        is_final = are_final(factor, X, G)  # asked first, as a tracer would guard on any size that is compared
+        has_plan = is_final and n > LARGEST_TINY and columns <= FEW_COLUMNS and for_L[:-1] == G.shape[:-1]
         if has_plan and (planned := run_on_kernels(BACKWARD, (factor, G, X.contiguous()), (upper, tier))):
             return [planned[1], None if for_B is None else planned[0].sum_to_size(for_B)]
         L = factor.mH if upper else factor
@@ -62,7 +59,7 @@ class CholeskySolve(Operator):
         return [gL.mH if upper else gL, None if for_B is None else gB.sum_to_size(for_B)]
 
     def push_forward(
-        self, factor: Tensor, B: Tensor, X: Tensor, upper: bool, tier: str | None, dL: Tensor | None, dB: Tensor | None
+        self, factor: Tensor, B: Tensor, X: Tensor, upper: bool, tier: Tier, dL: Tangent, dB: Tangent
     ) -> Tensor:
         """With Y = L⁻¹ B:  dX = L⁻ᴴ (L⁻¹ (dB - dL Y) - dLᴴ X)"""
         change = torch.zeros_like(X) if dB is None else dB

@@ -1,62 +1,80 @@
 """What `solve` and `logdet` share. Their matrix is not factored yet, and its gradient is Hermitian.
 
 Besides `info`, each operator returns the factor of a large A, which spares the backward pass a second factorization.
+For a small A it returns 0 x 0 matrices. An eager call keeps a factor that is expanded wherever A is.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dispatch.bridge.operator import Operator
 from dispatch.bridge.tensors import is_tracked
-from dispatch.call import Call, Shapes
+from dispatch.call import Call, Inputs, Plan, Record, Results
 from dispatch.ops.factor import FACTOR
-from dispatch.ops.kept_factor import is_kept, shape_for, with_kept_factor
-from dispatch.planning.execution import run
-from dispatch.planning.folding import repeats_work, without_repeats
-from dispatch.planning.plans import Plan, direct_plan, make_plan
-from dispatch.records import Record
-from dispatch.runtime.program import Inputs, Results, Runner
+from dispatch.planning.execution import plan, run
+from dispatch.planning.folding import without_repeats
+from dispatch.planning.plans import direct_plan, make_plan
+from dispatch.planning.selection import setup_for
 from dispatch.tiers.configs import LARGEST_FUSED, Setup
+
+# A saved graph has the kept factor's shape built in, and has chosen its backward pass by it. So these numbers are a
+# file format. They began as copies of tuning numbers, but must stay as they are when those change.
+LARGEST_NOT_KEPT = 64
+# `refined_solve` also keeps none from these orders on, if A has at least ROWS_A_COLUMN rows for each right-hand side.
+FLOAT32_ORDER, FAST_FLOAT64_ORDER, OTHER_ORDER = 16384, 8192, 2048
+ROWS_A_COLUMN = 2048
+FAST_FLOAT64_ARCHS = ("sm_80", "sm_90", "sm_100", "gfx90a", "gfx942", "gfx950")
 
 
 class Definite(Operator):
     """A plan returns the factor too, if it stored one. That has one member for all that `expand` made of a matrix."""
 
-    factors = True
-    after_factor: Callable[..., Plan]  # from the record, the call, the setup and the plan of the factorization
+    factors = skips_repeats = True
+    after_factor: Callable[..., Plan]  # from the factorization's plan, with this call's record, the call and the setup
 
     def plan(self, record: Record, call: Call, setup: Setup) -> Plan:
-        (A, *B), shape = call.inputs, call.results()[0].shape
-        if repeats_work(call, record.tier):
-            inputs = without_repeats(A), *(each.expand(shape) for each in B)
-            record, inner = self.plan(record, call._replace(inputs=inputs), setup)
-            return Plan(record, partial(once_for_repeats, shape, inner))
-        if record.tier != "torch" and math.prod(shape) > 0 and 0 < call.n <= LARGEST_FUSED:
+        if record.tier != "torch" and call.results()[0].numel() > 0 and 0 < call.n <= LARGEST_FUSED:
             return direct_plan(record, call, setup)
-        factor = Call(FACTOR, (A, None), (record.op, False, "full"), record.tier)
-        return self.after_factor(record, call, setup, make_plan(record.tier, factor, setup))
+        factor = Call(FACTOR, (call.matrix, None), (record.op, False, "full"), record.tier)
+        ran, factor_A = make_plan(record.tier, factor, setup)
+        return self.after_factor(Plan(replace(record, kernels=ran.kernels, config=ran.config), factor_A), call, setup)
+
+    def keeps_factor(self, A: Tensor, *_: Any) -> bool:
+        """Reads no values or strides, so that a tracer can ask too."""
+        return A.shape[-1] > LARGEST_NOT_KEPT
 
     def compute(self, inputs: Inputs, options: tuple[Any, ...], tracked: bool = True) -> Results:
         results = run(self, inputs, options)
-        return with_kept_factor(results, inputs[0], is_kept(inputs[0]), options[-1]) if tracked else results[:2]
+        return self.with_factor(results, inputs, options) if tracked else results[:2]
 
-    def declared(self, A: Tensor, *rest: Any) -> Shapes:
-        return [*self.shapes(A, *rest), (shape_for(A, is_kept(A)), A.dtype)]
+    def with_factor(self, results: Results, inputs: Inputs, options: tuple[Any, ...]) -> Results:
+        """The operator's three results, from those of a plan, which may or may not have stored the factor."""
+        (result, info, *stored), A = results, inputs[0]
+        if not self.keeps_factor(*inputs, *options):
+            return result, info, A.new_empty((*A.shape[:-2], 0, 0))
+        if not stored:
+            inputs = without_repeats(A), None
+            stored = [plan(FACTOR, inputs, ("cholesky_ex", False, "full", options[-1])).run(inputs)[0]]
+        return result, info, stored[0] if stored[0].shape == A.shape else stored[0].expand(A.shape)
 
-    def as_declared(self, results: Results) -> Results:
-        """Compiled code asserts the factor's strides, and Inductor's disk cache keeps such code across our releases."""
-        result, info, L = results
-        return result, info, L.contiguous()
+    def fake(self, A: Tensor, *rest: Any) -> Results:
+        return *super().fake(A, *rest), A.new_empty(A.shape if self.keeps_factor(A, *rest) else (*A.shape[:-2], 0, 0))
 
 
-def once_for_repeats(shape: Sequence[int], inner: Runner, inputs: Inputs) -> Results:
-    A, *B = inputs
-    result, info, *L = inner((without_repeats(A), *(each.expand(shape) for each in B)))
-    return result if B else result.expand(shape).contiguous(), info.expand(A.shape[:-2]).contiguous(), *L
+def is_kept_by_refined_solve(A: Tensor, solution: Sequence[int]) -> bool:
+    if A.dtype == torch.float32:
+        order = FLOAT32_ORDER
+    else:
+        order = FAST_FLOAT64_ORDER if setup_for(A.device).device.arch in FAST_FLOAT64_ARCHS else OTHER_ORDER
+    n = A.shape[-1]
+    if n < order or math.prod(solution) == 0:
+        return n > LARGEST_NOT_KEPT
+    return n < math.prod(solution) // math.prod(A.shape[:-1]) * ROWS_A_COLUMN
 
 
 def serves(L: Tensor, A: Tensor) -> bool:

@@ -3,29 +3,26 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dispatch.bridge.failures import BAD_SIZE
 from dispatch.bridge.operator import Operator, Shape
 from dispatch.bridge.tensors import are_final
-from dispatch.call import Call, Op, Primitives, Sample, Shapes
+from dispatch.call import Call, Inputs, Launch, Op, Place, Plan, Primitives, Results, Runner, Sample, Shapes, Sizes
 from dispatch.ops.product import PRODUCT, times
-from dispatch.ops.ragged import BAD_SIZE, Sizes, is_bad, within
 from dispatch.ops.solve_triangular import backwards, forwards
 from dispatch.planning.checks import check_matrices, check_precision, check_sizes
 from dispatch.planning.execution import run_on_kernels
-from dispatch.planning.plans import Plan, direct_plan, torch_plan
+from dispatch.planning.plans import direct_plan, torch_plan
 from dispatch.records import FrozenMapping, Record
 from dispatch.runtime.capabilities import NATIVE_FP8, Capabilities
-from dispatch.runtime.program import Inputs, Launch, Place, Results, Runner
-from dispatch.runtime.view import View, has_one_batch_stride, one_stride
-from dispatch.tiers import torch_tier, tuning
+from dispatch.runtime.program import View, has_one_batch_stride
+from dispatch.tiers import Tier, torch_tier, tuning
 from dispatch.tiers.blocked import UPPER
-from dispatch.tiers.configs import GluonConfig, Setup, TritonConfig
-from dispatch.tiers.precision import AT_ANY_SIZE, arithmetic_for
+from dispatch.tiers.configs import AT_ANY_SIZE, GluonConfig, Setup, TritonConfig, arithmetic_for
 
 Options = tuple[str, bool, str, str | None]  # the public function's name, upper, precision, tier
 
@@ -33,14 +30,11 @@ Options = tuple[str, bool, str, str | None]  # the public function's name, upper
 class Factor(Operator):
     name, operands, ranks = "cholesky", ("A", "sizes"), (2, 0, 2, 0)
     schema = "factor(Tensor A, Tensor? sizes, str op, bool upper, str precision, str? tier) -> (Tensor, Tensor)"
-    factors = True
+    torch_kernel, factors = "linalg.cholesky_ex", True
 
     def labels(self, *options: Any) -> tuple[str, str]:
         op, _, precision, *_ = options
         return op, precision
-
-    def columns_along(self, *options: Any) -> None:
-        return None
 
     def shapes(self, A: Tensor, sizes: Sizes, op: str, upper: bool, precision: str, *_: object) -> Shapes:
         check_matrices(op, "A", A.shape, A.dtype)
@@ -48,9 +42,6 @@ class Factor(Operator):
         if isinstance(sizes, View):  # under `vmap` or a tracer, the plan that follows checks them
             check_sizes(op, sizes, A)
         return [(A.shape, A.dtype), (A.shape[:-2], torch.int32)]
-
-    def torch_kernel(self, device: torch.device) -> str:
-        return "linalg.cholesky_ex"
 
     def on_torch(self, A: Tensor, sizes: Sizes, op: str, upper: bool, precision: str) -> Results:
         if sizes is None:
@@ -72,22 +63,17 @@ class Factor(Operator):
         if record.precision != "full":
             arithmetic = arithmetic_for(record.tier, record.precision, math.prod(call.batch()), call.n, setup)
             record = replace(record, details=FrozenMapping(arithmetic=arithmetic))
-        if sizes and not suits_kernels(sizes):
-            converted = A.new_empty(sizes.shape, dtype=torch.int64)
-            record, inner = self.plan(record, call._replace(inputs=(A, converted)), setup)
-            return Plan(record, partial(convert_sizes, inner))
         if A.numel() == 0:
             return torch_plan(record, call, factor_nothing)
         if record.tier == "torch" or has_one_batch_stride(A):
             return direct_plan(record, call, setup)
-        record, inner = direct_plan(record, call._replace(inputs=(call.results()[0], sizes)), setup)
-        return Plan(record, partial(copy_and_factor, inner))
+        return direct_plan(record, call._replace(inputs=(call.results()[0], sizes)), setup).wrapped_in(copy_and_factor)
 
     def keep(self, A: Tensor, sizes: Sizes, L: Tensor, info: Tensor) -> list[Tensor | None]:
         return [L, sizes]
 
     def pull_back(
-        self, L: Tensor, sizes: Sizes, op: str, upper: bool, precision: str, tier: str | None, G: Tensor, *_: Shape
+        self, L: Tensor, sizes: Sizes, op: str, upper: bool, precision: str, tier: Tier, G: Tensor, *_: Shape
     ) -> list[Tensor | None]:
         """L⁻ᴴ S L⁻¹, where S is the Hermitian matrix whose lower triangle is half that of Lᴴ G."""
         G = without_padding(G, sizes)
@@ -98,7 +84,7 @@ class Factor(Operator):
         return [without_padding(backwards(L, backwards(L, S.mH, tier).mH, tier), sizes), None]
 
     def push_forward(
-        self, L: Tensor, sizes: Sizes, op: str, upper: bool, precision: str, tier: str | None, dA: Tensor, _: None
+        self, L: Tensor, sizes: Sizes, op: str, upper: bool, precision: str, tier: Tier, dA: Tensor, _: None
     ) -> Tensor:
         """L T, where T is the lower triangle of L⁻¹ dA L⁻ᴴ with its diagonal halved."""
         dA = without_padding(dA, sizes)
@@ -119,10 +105,8 @@ class Factor(Operator):
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
         """Each kernel and tile size: at full precision, with `sizes`, and reduced."""
-        narrow = GluonConfig(panel_width=256, panel_area=0)
-        forcing = [
-            replace(narrow, **each) for each in ({"hopper_depth": 1000}, {}, {"tall_depth": 1}, {"block_area": 0})
-        ]
+        changes: list[dict[str, int]] = [{"hopper_depth": 1000}, {}, {"tall_depth": 1}, {"block_area": 0}]
+        forcing = [GluonConfig(panel_width=256, panel_area=0, **change) for change in changes]
         tiles = replace(tuning.config_for("triton", 1, 16384, dtype, Setup(device)), fewest_tiles=1)
 
         def sample(tier: str, n: int, config: object, **options: Any) -> Sample:
@@ -179,20 +163,19 @@ def plain_factor(
     return Call(FACTOR, (View.empty((batch, n, n), dtype, where), sizes), ("cholesky", upper, precision))
 
 
+def is_bad(sizes: Tensor, n: int) -> Tensor:
+    return ((wide := sizes.long()) < 0) | (wide > n)  # a narrower type may not hold n
+
+
+def within(sizes: Tensor, n: int) -> Tensor:
+    """Which entries, of shape (..., n, n), belong to their member. None do if its size is bad. Does not synchronise."""
+    rows = torch.arange(n, device=sizes.device) < sizes.long().masked_fill(is_bad(sizes, n), 0)[..., None]
+    return rows[..., :, None] & rows[..., None, :]
+
+
 def without_padding(derivative: Tensor, sizes: Sizes) -> Tensor:
     """Applied before a formula, so that NaN in the padding stays out, and after it, for a member that failed."""
     return derivative if sizes is None else derivative.where(within(sizes, derivative.shape[-1]), 0)
-
-
-def suits_kernels(sizes: View) -> bool:
-    """Contiguous, aligned int64, so that there is one compiled form."""
-    flat = sizes.numel() <= 1 or one_stride(sizes.shape, sizes.strides) == 1
-    return flat and sizes.dtype == torch.int64 and sizes.offset == 0
-
-
-def convert_sizes(inner: Runner, inputs: Inputs, *places: Place) -> Results:
-    A, sizes = inputs
-    return inner((A, sizes.to(torch.int64, memory_format=torch.contiguous_format, copy=True)), *places)
 
 
 def copy_and_factor(inner: Runner, inputs: Inputs, out: Place = None, info: Place = None) -> Results:

@@ -1,8 +1,6 @@
 """`logdet`: one launch for a small A, and otherwise the factorization and a sum over its diagonal."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,17 +8,14 @@ from torch import Tensor
 from dispatch.bridge.failures import raise_failures
 from dispatch.bridge.operator import Shape
 from dispatch.bridge.tensors import are_final, is_plain
-from dispatch.call import Call, Primitives, Shapes
+from dispatch.call import Call, Inputs, Launch, Plan, Primitives, Results, Runner, Shapes
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.definite import Definite, serves
 from dispatch.ops.factor import FACTOR
 from dispatch.planning.checks import check_matrices
 from dispatch.planning.folding import without_repeats
-from dispatch.planning.plans import Plan
-from dispatch.records import Record
-from dispatch.runtime.program import Inputs, Launch, Results, Runner
-from dispatch.tiers import pinned_tier, torch_tier
-from dispatch.tiers.configs import LARGEST_FUSED, Setup
+from dispatch.tiers import Tier, pinned_tier, torch_tier
+from dispatch.tiers.configs import LARGEST_FUSED
 
 
 def logdet(A: Tensor, *, tier: str | None = None) -> Tensor:
@@ -44,17 +39,16 @@ class LogDeterminant(Definite):
     def launches(self, tier: Primitives, A: Tensor, result: Tensor, info: Tensor) -> Iterator[Launch]:
         yield tier.fused(A, None, result, info)
 
-    def after_factor(self, record: Record, call: Call, setup: Setup, factor: Plan) -> Plan:
-        record = replace(record, kernels=factor.record.kernels, config=factor.record.config)
-        return Plan(record, partial(sum_of_logs, factor.run))
+    def after_factor(self, factor: Plan, *_: object) -> Plan:
+        return factor.wrapped_in(sum_of_logs)
 
     def keep(self, A: Tensor, result: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
         return [A, L]
 
-    def pull_back(self, A: Tensor, L: Tensor, tier: str | None, G: Tensor, for_A: Shape) -> list[Tensor]:
+    def pull_back(self, A: Tensor, L: Tensor, tier: Tier, G: Tensor, for_A: Shape) -> list[Tensor]:
         return [G[..., None, None] * inverse(A, L, tier)]
 
-    def push_forward(self, A: Tensor, L: Tensor, tier: str | None, dA: Tensor) -> Tensor:
+    def push_forward(self, A: Tensor, L: Tensor, tier: Tier, dA: Tensor) -> Tensor:
         return (inverse(A, L, tier).conj() * dA).real.sum((-2, -1))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
@@ -70,7 +64,7 @@ def sum_of_logs(factor: Runner, inputs: Inputs) -> Results:
     return half.add_(half), info, L  # `mul_(2)` would first make a tensor of the 2
 
 
-def inverse(A: Tensor, L: Tensor, tier: str | None) -> Tensor:
+def inverse(A: Tensor, L: Tensor, tier: Tier) -> Tensor:
     """Its batch broadcasts to A's. A traced graph may later get an A with other strides, so there it is A's own."""
     if serves(L, A):
         return CHOLESKY_INVERSE(without_repeats(L) if is_plain(L) else L, False, tier)

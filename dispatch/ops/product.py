@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dispatch.bridge.operator import Operator, Shape
-from dispatch.call import Primitives, Shapes
+from dispatch.bridge.operator import Operator, Shape, Tangent
+from dispatch.call import Launch, Primitives, Shapes, Tier
 from dispatch.planning.checks import check_system
 from dispatch.planning.folding import Folding, broadcast_dims
-from dispatch.runtime.program import Launch
-from dispatch.tiers import torch_tier
 
 SHORTEST_RUN = 256
 
@@ -19,14 +17,11 @@ SHORTEST_RUN = 256
 class Product(Operator):
     """scale x A B: the "whole" of it, its "lower" triangle, or that "mirrored". With `upper`, A is upper triangular."""
 
-    name, operands = "product", ("A", "B")
+    name, operands, torch_kernel = "product", ("A", "B"), "matmul"
     schema = "product(Tensor A, Tensor B, float scale, str part, bool upper, str? tier) -> Tensor"
 
     def shapes(self, A: Tensor, B: Tensor, *_: object) -> Shapes:
         return [(check_system(self.name, "A", A, B, square=False), A.dtype)]
-
-    def torch_kernel(self, device: torch.device) -> str:
-        return "matmul"
 
     def on_torch(self, A: torch.Tensor, B: torch.Tensor, scale: float, part: str, upper: bool) -> torch.Tensor:
         """Autocast and TF32 would lower the precision. The TF32 switch is global, so widen instead."""
@@ -41,9 +36,9 @@ class Product(Operator):
         else:
             C = A @ B
         C = C if scale == 1 else C.mul_(scale)
-        return (
-            C if part == "whole" else C.tril_() if part == "lower" else C.tril_().add_(torch_tier.adjoint(C.tril(-1)))
-        )
+        if part == "mirrored":
+            return C.tril_().add_(C.tril(-1).mT.conj_physical())  # `mH` would stay lazy below a dispatch mode
+        return C.tril_() if part == "lower" else C
 
     def launches(self, tier: Primitives, A: Tensor, B: Tensor, C: Tensor, *options: Any) -> Iterator[Launch]:
         yield tier.product(A, B, C, *options)
@@ -52,20 +47,16 @@ class Product(Operator):
         return [A, B]
 
     def pull_back(
-        self, A: Tensor, B: Tensor, scale: float, part: str, upper: bool, tier: str | None, G: Tensor, for_A: Shape,
-        for_B: Shape,
-    ) -> list[Tensor | None]:  # fmt: skip
+        self, A: Tensor, B: Tensor, scale: float, part: str, upper: bool, tier: Tier, G: Tensor, *wanted: Shape
+    ) -> list[Tensor | None]:
         if part != "whole":
             G = G.tril() if part == "lower" else G.tril() + G.mH.tril(-1)
-        return [
-            None if for_A is None else summed_product(G, B, for_A, scale, "whole", tier),
-            None if for_B is None else summed_product(A.mH, G.mH, for_B, scale, "whole", tier),
-        ]
+        products = zip((G, A.mH), (B, G.mH), wanted, strict=True)  # gA = G Bᴴ,  gB = Aᴴ G
+        return [None if like is None else summed_product(P, Q, like, scale, "whole", tier) for P, Q, like in products]
 
     def push_forward(
-        self, A: Tensor, B: Tensor, scale: float, part: str, upper: bool, tier: str | None, dA: Tensor | None,
-        dB: Tensor | None,
-    ) -> Tensor:  # fmt: skip
+        self, A: Tensor, B: Tensor, scale: float, part: str, upper: bool, tier: Tier, dA: Tangent, dB: Tangent
+    ) -> Tensor:
         pairs = [(left, right) for left, right in ((dA, B), (A, dB)) if left is not None and right is not None]
         first, *second = (PRODUCT(left, right, scale, part, False, tier) for left, right in pairs)
         return first + second[0] if second else first
@@ -74,11 +65,11 @@ class Product(Operator):
 PRODUCT = Product()
 
 
-def times(A: Tensor, B: Tensor, tier: str | None) -> Tensor:
+def times(A: Tensor, B: Tensor, tier: Tier) -> Tensor:
     return PRODUCT(A, B, 1.0, "whole", False, tier)
 
 
-def summed_product(P: Tensor, Q: Tensor, shape: Sequence[int], scale: float, part: str, tier: str | None) -> Tensor:
+def summed_product(P: Tensor, Q: Tensor, shape: Sequence[int], scale: float, part: str, tier: Tier) -> Tensor:
     """P Qᴴ, summed over the batch dimensions that a matrix of `shape` was broadcast along.
 
     Those become more columns of P and Q, so that no n x n result is stored for each. A long sum into a small result
@@ -96,7 +87,7 @@ def summed_product(P: Tensor, Q: Tensor, shape: Sequence[int], scale: float, par
     return PRODUCT(P, Q.mH, scale, part, False, tier).sum(-3).reshape(shape)
 
 
-def minus_triangle(P: Tensor, Q: Tensor, shape: Sequence[int], upper: bool, tier: str | None) -> Tensor:
+def minus_triangle(P: Tensor, Q: Tensor, shape: Sequence[int], upper: bool, tier: Tier) -> Tensor:
     """One triangle of -P Qᴴ."""
     if upper:
         return minus_triangle(Q, P, shape, False, tier).mH

@@ -1,29 +1,44 @@
-"""`solve` and `solve_ex`: one launch for a small A, and otherwise the factorization and `cholesky_solve`."""
+"""`solve` and `solve_ex`: one launch for a small A, and otherwise the factorization and `cholesky_solve`.
 
+`precision="fast"` factors in cheaper arithmetic, and corrects X until its residual stops shrinking.
+
+    L := chol(A)                float32 for float64 input, one fp16 product for float32
+    X := X + (L Lᵀ)⁻¹ R         in float32
+    R := B - A X                in float64
+
+Progress is the largest |R| / (|A| |X| + |B|) of the whole call, in eps. The host reads it after each step.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dispatch.bridge.failures import raise_failures
-from dispatch.bridge.operator import Shape
-from dispatch.call import Call, Primitives, Sample, Shapes
-from dispatch.ops import kept_factor
+from dispatch.bridge.operator import Shape, Tangent
+from dispatch.call import Call, Capabilities, Inputs, Launch, Op, Plan, Primitives, Results, Runner, Sample, Shapes
+from dispatch.ops import definite
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
-from dispatch.ops.definite import Definite, serves
+from dispatch.ops.factor import FACTOR
 from dispatch.ops.product import summed_product, times
-from dispatch.ops.refinement import solve_refined
 from dispatch.planning.checks import check_flag, check_precision, check_system, check_tensor
-from dispatch.planning.plans import Plan, make_plan
-from dispatch.planning.routes import ROUTES
-from dispatch.records import FrozenMapping, Record
-from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.program import Inputs, Launch, Results, Runner
-from dispatch.tiers import pinned_tier, torch_tier
-from dispatch.tiers.configs import LARGEST_FUSED, Setup
+from dispatch.planning.execution import plan
+from dispatch.planning.folding import without_repeats
+from dispatch.planning.plans import make_plan
+from dispatch.planning.selection import first_unmet, setup_for
+from dispatch.records import FrozenMapping, Record, combined, write
+from dispatch.runtime.program import has_one_batch_stride
+from dispatch.tiers import Tier, pinned_tier, torch_tier
+from dispatch.tiers.configs import LARGEST_FUSED, Setup, refinement_pays
+
+MOST_STEPS = 12
+# A full-precision solve leaves more than this.
+NEGLIGIBLE = {torch.float32: 1 / 16, torch.float64: 0.2}
+# What rounding alone can leave: of X, and in float64 of R too. Progress that ends above this has stalled.
+ROUNDING = {torch.float32: 0.5, torch.float64: 4}
 
 
 class SolveResult(NamedTuple):
@@ -51,7 +66,7 @@ def solve_ex(A: Tensor, B: Tensor, *, check_errors: bool = False, tier: str | No
     return _solve("solve_ex", A, B, "full", tier, check_errors)
 
 
-def _solve(op: str, A: Tensor, B: Tensor, precision: str, tier: str | None, check_errors: bool) -> SolveResult:
+def _solve(op: str, A: Tensor, B: Tensor, precision: str, tier: Tier, check_errors: bool) -> SolveResult:
     check_tensor(op, "A", A)
     check_tensor(op, "B", B)
     check_precision(op, precision, A.dtype)
@@ -63,7 +78,7 @@ def _solve(op: str, A: Tensor, B: Tensor, precision: str, tier: str | None, chec
     return SolveResult(X.squeeze(-1) if vectors else X, info)
 
 
-class Solve(Definite):
+class Solve(definite.Definite):
     name, operands, ranks = "solve", ("A", "B"), (2, 2, 2, 0)
     schema = "solve(Tensor A, Tensor B, str op, str? tier) -> (Tensor, Tensor, Tensor)"
     joins_columns = True
@@ -81,23 +96,23 @@ class Solve(Definite):
     def launches(self, tier: Primitives, A: Tensor, B: Tensor, X: Tensor, info: Tensor, op: str) -> Iterator[Launch]:
         yield tier.fused(A, B, X, info)  # members that share one A all write the same `info`
 
-    def after_factor(self, record: Record, call: Call, setup: Setup, factor: Plan) -> Plan:
-        A, B = call.inputs
+    def after_factor(self, factor: Plan, call: Call, setup: Setup) -> Plan:
+        (A, B), record = call.inputs, factor.record
         rest = Call(CHOLESKY_SOLVE, (A.new_empty(A.shape), B), (False,), call.tier)
-        solve = make_plan("torch" if ROUTES[record.tier].first_unmet(rest, setup.device) else record.tier, rest, setup)
-        kernels, config = factor.record.kernels + solve.record.kernels, {**factor.record.config, **solve.record.config}
-        record = replace(record, kernels=kernels, config=FrozenMapping(**config))
-        return Plan(record, partial(factor_and_solve, factor.run, solve.run))
+        solve = make_plan("torch" if first_unmet(record.tier, rest, setup.device) else record.tier, rest, setup)
+        config = FrozenMapping(**{**record.config, **solve.record.config})
+        record = replace(record, kernels=record.kernels + solve.record.kernels, config=config)
+        return Plan(record, solve.run).wrapped_in(factor_and_solve, factor.run)
 
     def keep(self, A: Tensor, B: Tensor, X: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
         return [A, X, L]
 
-    def again(self, A: Tensor, L: Tensor, B: Tensor, op: str, tier: str | None) -> Tensor:
+    def again(self, A: Tensor, L: Tensor, B: Tensor, op: str, tier: Tier) -> Tensor:
         """A⁻¹ B"""
-        return CHOLESKY_SOLVE(L, B, False, tier) if serves(L, A) else self(A, B, op, tier)[0]
+        return CHOLESKY_SOLVE(L, B, False, tier) if definite.serves(L, A) else self(A, B, op, tier)[0]
 
     def pull_back(
-        self, A: Tensor, X: Tensor, L: Tensor, op: str, tier: str | None, G: Tensor, for_A: Shape, for_B: Shape
+        self, A: Tensor, X: Tensor, L: Tensor, op: str, tier: Tier, G: Tensor, for_A: Shape, for_B: Shape
     ) -> list[Tensor | None]:
         """gB = A⁻¹ G,  gA = -(gB Xᴴ + X gBᴴ) / 2"""
         gB, gA = self.again(A, L, G, op, tier), None
@@ -105,9 +120,7 @@ class Solve(Definite):
             gA = summed_product(torch.cat([gB, X], -1), torch.cat([X, gB], -1), for_A, -0.5, "mirrored", tier)
         return [gA, None if for_B is None else gB.sum_to_size(for_B)]
 
-    def push_forward(
-        self, A: Tensor, X: Tensor, L: Tensor, op: str, tier: str | None, dA: Tensor | None, dB: Tensor | None
-    ) -> Tensor:
+    def push_forward(self, A: Tensor, X: Tensor, L: Tensor, op: str, tier: Tier, dA: Tangent, dB: Tangent) -> Tensor:
         """dX = A⁻¹ (dB - dA X)"""
         change = torch.zeros_like(X) if dB is None else dB
         if dA is not None:
@@ -118,9 +131,8 @@ class Solve(Definite):
         return (Sample(tier, self.plain(5, 40, 1, dtype, where, "solve")) for tier in ("gluon", "triton"))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        return (
-            self.plain(8, n, columns, dtype, where, "solve") for columns in (1, 4, max(n, 36)) if n <= LARGEST_FUSED
-        )
+        if n <= LARGEST_FUSED:
+            yield from (self.plain(8, n, columns, dtype, where, "solve") for columns in (1, 4, max(n, 36)))
 
 
 class RefinedSolve(Solve):
@@ -129,21 +141,89 @@ class RefinedSolve(Solve):
     schema = f"refined_{Solve.schema}"
     synchronises = True
 
+    def keeps_factor(self, A: Tensor, *rest: Any) -> bool:
+        return definite.is_kept_by_refined_solve(A, self.shapes(A, *rest)[0][0])
+
     def compute(self, inputs: Inputs, options: Any, tracked: bool = True) -> Results:
-        (A, B), (op, tier) = inputs, options
-        kept = tracked and kept_factor.is_kept_by_refined_solve(A, check_system(op, "A", A, B))
-        results = solve_refined(SOLVE, A, B, options, needs_factor=kept)
-        return kept_factor.with_kept_factor(results, A, kept, tier) if tracked else results[:2]
-
-    def declared(self, A: Tensor, *rest: Any) -> Shapes:
-        X, info = self.shapes(A, *rest)
-        return [X, info, (kept_factor.shape_for(A, kept_factor.is_kept_by_refined_solve(A, X[0])), A.dtype)]
+        results = solve_refined(inputs, options, needs_factor=tracked and self.keeps_factor(*inputs, *options))
+        return self.with_factor(results, inputs, options) if tracked else results[:2]
 
 
-SOLVE, REFINED_SOLVE = Solve(), RefinedSolve()
+class Residual(Op):
+    """R = B - A X, summed in float64, and the ratios |R| / (|A| |X| + |B|). A is symmetric, and X contiguous."""
+
+    name, operands = "residual", ("A", "B", "X")
+
+    def shapes(self, A: Tensor, B: Tensor, X: Tensor) -> Shapes:
+        return [(X.shape, X.dtype)] * 2
+
+    def on_torch(self, A: Tensor, B: Tensor, X: Tensor) -> Results:
+        return (R := B - A @ X), R.abs() / (A.abs() @ X.abs() + B.abs())
+
+    def launches(self, tier: Primitives, *tensors: Tensor) -> Iterator[Launch]:
+        from triton_kernels.cholesky.residual import launch_residual
+
+        yield launch_residual(*tensors)
+
+    def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
+        yield Sample("triton", self.plain(5, 160, 1, dtype, where))
+
+
+SOLVE, REFINED_SOLVE, RESIDUAL = Solve(), RefinedSolve(), Residual()
 
 
 def factor_and_solve(factor: Runner, solve: Runner, inputs: Inputs) -> Results:
     A, B = inputs
     L, info = factor((A, None))
     return *solve((L, B)), info, L
+
+
+def solve_refined(inputs: Inputs, options: tuple[str, str | None], needs_factor: bool) -> Results:
+    """X and `info`, which are those of full precision if refinement would be slower or stalls.
+
+    Then the factor follows if it was stored. A cheaper one is too rough for a caller who `needs_factor`.
+    """
+    (record, run), (A, B), (_, tier) = plan(SOLVE, inputs, options), inputs, options
+    (shape, _), distinct = SOLVE.shapes(A, B, *options)[0], without_repeats(A)
+    may_refine = record.tier != "torch" and not needs_factor
+    pays = may_refine and refinement_pays(distinct.shape, shape, A.dtype, setup_for(A.device))
+    tried = pays and has_one_batch_stride(distinct.expand(*shape[:-2], -1, -1))  # or every step would copy A
+    X, steps, ran = refine(distinct, B.expand(shape), tier) if tried else (None, 0, [])
+    details: dict[str, object] = dict(arithmetic="fast" if tried else "full", steps=steps)
+    if X is None:
+        results = run((A, B))
+        ran.append(record)
+        details |= dict(stalled=True) if tried else {}
+    else:
+        results = X, A.new_zeros(A.shape[:-2], dtype=torch.int32)
+    write(combined(replace(record, precision="fast", kernels=(), config=ran[0].config), ran, **details))
+    return results
+
+
+def factor_cheaply(A: Tensor, tier: Tier) -> tuple[Record, Results]:
+    if A.dtype == torch.float32:
+        record, run = plan(FACTOR, (A, None), ("solve", False, "fast", tier))
+        return record, run((A, None))
+    L = A.to(torch.float32, memory_format=torch.contiguous_format)  # outside float32's range, a pivot fails
+    record, run = plan(FACTOR, (L, None), ("solve", False, "full", tier), L)
+    return record, run((L, None), L)
+
+
+def refine(A: Tensor, B: Tensor, tier: Tier) -> tuple[Tensor | None, int, list[Record]]:
+    """X, or None if it stalled, the number of corrections after the first solve, and what ran. B has X's shape."""
+    factoring, (L, info) = factor_cheaply(A, tier)
+    if info.any():
+        return None, 0, [factoring]
+    X, narrow = B.new_zeros(B.shape), B.new_empty(B.shape, dtype=torch.float32)
+    solving, solve = plan(CHOLESKY_SOLVE, (L, narrow), (False, tier))
+    measuring, measure = plan(RESIDUAL, (A, B, X), (tier,))
+    ran, limits, R, before = [factoring, solving, measuring], torch.finfo(A.dtype), B, math.inf
+    for step in range(MOST_STEPS + 1):
+        size = R.abs().amax(-2, keepdim=True).clamp_(min=limits.tiny)  # keeps each column in float32's range
+        X.addcmul_(solve((L, torch.div(R, size, out=narrow)))[0], size)
+        R, ratios = measure((A, B, X))
+        now = ratios.max().item() / limits.eps
+        if now <= NEGLIGIBLE[A.dtype] or not now < before / 2:
+            return X if now <= ROUNDING[A.dtype] else None, step, ran
+        before = now
+    return None, MOST_STEPS, ran

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dispatch.bridge.operator import Operator, Shape
-from dispatch.call import Call, Primitives, Sample, Shapes
+from dispatch.bridge.operator import Operator, Shape, Tangent
+from dispatch.call import Call, Capabilities, Launch, Primitives, Sample, Shapes
 from dispatch.ops.product import minus_triangle, times
 from dispatch.planning.checks import check_flag, check_system
-from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.program import Launch
-from dispatch.tiers import pinned_tier, torch_tier
+from dispatch.tiers import Tier, pinned_tier, torch_tier
 from dispatch.tiers.blocked import Triangle
 from dispatch.tiers.configs import SolveConfig
 
@@ -57,10 +55,10 @@ class SolveTriangular(Operator):
         return [T, X]
 
     def pull_back(
-        self, T: Tensor, X: Tensor, upper: bool, left: bool, unit: bool, tier: str | None, G: Tensor, for_T: Shape,
-        for_B: Shape,
-    ) -> list[Tensor | None]:  # fmt: skip
+        self, T: Tensor, X: Tensor, upper: bool, left: bool, unit: bool, tier: Tier, G: Tensor, *wanted: Shape
+    ) -> list[Tensor | None]:
         """gB = T⁻ᴴ G,  gT = -gB Xᴴ"""
+        for_T, for_B = wanted
         gB, gT = SOLVE_TRIANGULAR(T.mH, G, not upper, left, unit, tier), None
         if for_T is not None:
             P, Q = (gB, X) if left else (X.mH, gB.mH)
@@ -69,9 +67,8 @@ class SolveTriangular(Operator):
         return [gT, None if for_B is None else gB.sum_to_size(for_B)]
 
     def push_forward(
-        self, T: Tensor, X: Tensor, upper: bool, left: bool, unit: bool, tier: str | None, dT: Tensor | None,
-        dB: Tensor | None,
-    ) -> Tensor:  # fmt: skip
+        self, T: Tensor, X: Tensor, upper: bool, left: bool, unit: bool, tier: Tier, dT: Tangent, dB: Tangent
+    ) -> Tensor:
         """dX = T⁻¹ (dB - dT X)"""
         change = torch.zeros_like(X) if dB is None else dB
         if dT is not None:
@@ -81,11 +78,8 @@ class SolveTriangular(Operator):
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
         halved = SolveConfig(panel_rows=128, panel_entries=0, large_entries=0, large_depth=0)
-        for n, columns, config in (
-            (96, 1, SolveConfig()),
-            (256, 128, halved),
-            (256, 128, replace(halved, product_depth=1000)),
-        ):
+        off_hopper = replace(halved, product_depth=1000)
+        for n, columns, config in (96, 1, SolveConfig()), (256, 128, halved), (256, 128, off_hopper):
             yield Sample("gluon", self.plain(5, n, columns, dtype, where, False, True, False), (config,))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
@@ -101,11 +95,11 @@ def triangle(T: Tensor, upper: bool, strict: bool = False) -> Tensor:
     return T.triu(int(strict)) if upper else T.tril(-int(strict))
 
 
-def forwards(L: Tensor, B: Tensor, tier: str | None) -> Tensor:
+def forwards(L: Tensor, B: Tensor, tier: Tier) -> Tensor:
     """L⁻¹ B"""
     return SOLVE_TRIANGULAR(L, B, False, True, False, tier)
 
 
-def backwards(L: Tensor, B: Tensor, tier: str | None) -> Tensor:
+def backwards(L: Tensor, B: Tensor, tier: Tier) -> Tensor:
     """L⁻ᴴ B"""
     return SOLVE_TRIANGULAR(L.mH, B, True, True, False, tier)

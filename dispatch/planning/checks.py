@@ -1,21 +1,27 @@
-"""Refuse bad arguments before anything is written. The exception types are torch's."""
+"""Refuse bad arguments and calls that are too large, before anything is written. The exception types are torch's."""
 
+import math
 from collections.abc import Sequence
 from itertools import zip_longest
 
 import torch
+from torch import Tensor
 
-from dispatch.bridge.outputs import is_dense, may_overlap_itself
-from dispatch.bridge.tensors import is_tracked
-from dispatch.runtime.view import ALIGNMENT
-from dispatch.tiers.precision import PRECISIONS
+from dispatch.bridge.tensors import is_dense, is_tracked, may_overlap_itself
+from dispatch.call import Call, Capabilities
+from dispatch.runtime.program import ALIGNMENT, Program
+from dispatch.tiers.configs import PRECISIONS
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
+# The kernels count programs, members and rows of scratch in 32 bits.
+MOST_ENTRIES = 1 << 35  # of a factor or a result, so n is at most 185,363
+MOST_VECTORS = 1 << 30  # matrices of a batch, or right-hand sides of a call
+MOST_HIP_THREADS = (1 << 32) - 1  # of one launch. CUDA limits only its programs, which the limits above keep in range
 
 
 def check_tensor(op: str, name: str, value: object) -> None:
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, Tensor):
         raise TypeError(f"{op}: {name} must be a Tensor, not {type(value).__name__}. Convert it with torch.as_tensor.")
     if value.layout is not torch.strided or value.is_nested:
         raise NotImplementedError(f"{op}: {name} must be dense, not sparse or nested. Use to_dense(), or unbind it.")
@@ -40,7 +46,7 @@ def check_matrices(op: str, name: str, shape: Sequence[int], dtype: torch.dtype,
 
 
 def check_system(
-    op: str, name: str, matrix: torch.Tensor, B: torch.Tensor, *, left: bool = True, square: bool = True
+    op: str, name: str, matrix: Tensor, B: Tensor, *, left: bool = True, square: bool = True
 ) -> tuple[int, ...]:
     """Returns the result's shape."""
     check_matrices(op, name, matrix.shape, matrix.dtype, square)
@@ -94,13 +100,13 @@ def check_precision(op: str, precision: str, dtype: torch.dtype) -> None:
         )
 
 
-def check_untracked(op: str, *tensors: torch.Tensor) -> None:
+def check_untracked(op: str, *tensors: Tensor) -> None:
     for tensor in tensors:
         if is_tracked(tensor):
             raise RuntimeError(f"{op}: out= does not support automatic differentiation or vmap. Leave out `out`.")
 
 
-def check_sizes(op: str, sizes: torch.Tensor, A: torch.Tensor) -> None:
+def check_sizes(op: str, sizes: Tensor, A: Tensor) -> None:
     if sizes.dtype not in INTEGERS or sizes.shape != A.shape[:-2] or sizes.device != A.device:
         raise RuntimeError(
             f"{op}: sizes must be integers of shape {tuple(A.shape[:-2])} on {A.device}, but is {sizes.dtype} of shape "
@@ -108,9 +114,7 @@ def check_sizes(op: str, sizes: torch.Tensor, A: torch.Tensor) -> None:
         )
 
 
-def check_out(
-    op: str, name: str, out: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> None:
+def check_out(op: str, name: str, out: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
     """An `out` with no elements may have any shape: it will be resized, as in torch."""
     check_tensor(op, name, out)
     if out.dtype != dtype or out.device != device or (out.shape != shape and out.numel() > 0):
@@ -121,13 +125,13 @@ def check_out(
     check_writable(op, name, out)
 
 
-def check_out_info(op: str, out_info: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> bool:
+def check_out_info(op: str, out_info: Tensor, shape: tuple[int, ...], device: torch.device) -> bool:
     """Returns whether it lies as a new `info` would, so that kernels can write to it.
 
     One that does passes `check_out` too, which is skipped because it would add a tenth to a small call.
     """
     if (
-        type(out_info) is torch.Tensor
+        type(out_info) is Tensor
         and out_info.dtype is torch.int32
         and out_info.layout is torch.strided
         and not out_info.is_nested
@@ -142,16 +146,45 @@ def check_out_info(op: str, out_info: torch.Tensor, shape: tuple[int, ...], devi
     return False
 
 
-def check_apart(op: str, out: torch.Tensor, out_info: torch.Tensor) -> None:
+def check_apart(op: str, out: Tensor, out_info: Tensor) -> None:
     """Like torch, looks only at tensors without gaps. In the gaps of one there is room for the other."""
     if -out_info.nbytes < out_info.data_ptr() - out.data_ptr() < out.nbytes and is_dense(out) and is_dense(out_info):
         raise RuntimeError(f"{op}: out's info lies in the memory of its factor. Pass a separate tensor for info.")
 
 
-def check_writable(op: str, name: str, out: torch.Tensor) -> None:
+def check_writable(op: str, name: str, out: Tensor) -> None:
     if torch.compiler.is_dynamo_compiling():  # the result is then copied, and torch checks that
         return
     if not out.is_contiguous() and may_overlap_itself(out):
         raise RuntimeError(f"{op}: elements of {name} may share memory (strides {out.stride()}). Pass a clone of it.")
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{op}: {name} is an inference tensor, which is read-only here. Pass a clone of it.")
+
+
+def check_limits(call: Call) -> None:
+    result, matrix = call.results()[0], call.matrix
+    if result.numel() == 0 or (call.columns is None and matrix.numel() == 0):
+        return
+    vectors = math.prod(call.batch()) * (call.columns or 1)
+    entries = max(result.numel(), math.prod(matrix.shape if call.op.factors else matrix.shape[-2:]))
+    name, _ = call.op.labels(*call.options)
+    counts = (entries, MOST_ENTRIES, "entries"), (vectors, MOST_VECTORS, "matrices or right-hand sides")
+    for count, most, what in counts:
+        if count > most:
+            raise ValueError(
+                f"{name}: this call has {count:,} {what}, and the kernels take at most {most:,}. "
+                f"Split the batch or the columns over several calls. For n above {math.isqrt(MOST_ENTRIES):,}, pin the "
+                "torch tier."
+            )
+
+
+def check_grids(op: str, program: Program, device: Capabilities) -> None:
+    if device.backend != "hip":
+        return
+    for kernel, programs, arguments in program.launches:
+        threads = programs * arguments.get("num_warps", 4) * device.warp_size  # 4 is Triton's default
+        if threads > MOST_HIP_THREADS:
+            raise ValueError(
+                f"{op}: this call needs {threads:,} threads in one launch of {kernel.__name__}, and HIP starts at most "
+                f"{MOST_HIP_THREADS:,}. Split the batch or the columns over several calls."
+            )

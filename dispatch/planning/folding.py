@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from dispatch.call import Call
-from dispatch.runtime.view import View, has_one_batch_stride
+from dispatch.runtime.program import View, has_one_batch_stride
 from dispatch.tiers.configs import LARGEST_FUSED
 
 LARGEST_UNFOLDED = 32  # up to this order a shared matrix stays in L1, and rearranging B would cost more than it saves
@@ -68,7 +68,7 @@ def without_repeats(matrices: torch.Tensor) -> torch.Tensor:
 def repeats_work(call: Call, tier: str) -> bool:
     """Whether an expanded matrix would be factored or inverted for each of its repeats, at a cost worth avoiding."""
     A = call.matrix
-    if without_repeats(A).shape == A.shape:
+    if not call.op.skips_repeats or without_repeats(A).shape == A.shape:
         return False
     if tier == "torch" or call.n > LARGEST_FUSED or not has_one_batch_stride(A):
         return True
@@ -83,13 +83,10 @@ def folding_for(call: Call, tier: str) -> Folding | None:
     whole = matrix.expand((*shape[:-2], *matrix.shape[-2:]))
     if call.op.factors:  # `info` has an entry for each of A's own members, and takes one stride too
         shared, needed = broadcast_dims(matrix.shape, shape), math.prod(matrix.shape[:-2]) > 1
+    elif not (shared := tuple(dim for dim, size in enumerate(shape[:-2]) if whole.stride(dim) == 0 and size > 1)):
+        return None
+    elif tier == "torch":
+        needed = whole.numel() > MOST_COPIED
     else:
-        shared = tuple(dim for dim, size in enumerate(shape[:-2]) if whole.stride(dim) == 0 and size > 1)
-        if not shared:
-            return None
-        needed = (
-            whole.numel() > MOST_COPIED
-            if tier == "torch"
-            else call.n > LARGEST_UNFOLDED or not has_one_batch_stride(whole)
-        )
+        needed = call.n > LARGEST_UNFOLDED or not has_one_batch_stride(whole)
     return Folding(shape, shared, call.op.columns_along(*call.options) == -1) if shared and needed else None

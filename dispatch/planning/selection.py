@@ -3,42 +3,97 @@
 import functools
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from dispatch.call import Call
-from dispatch.planning.families import forget_plans
-from dispatch.planning.limits import check_limits
-from dispatch.planning.plans import Plan, make_plan
-from dispatch.planning.routes import OLDEST_TRITON, ROUTES
+from dispatch.call import Call, Capabilities, Plan, Results, Runner, Setup
+from dispatch.planning.checks import check_limits
+from dispatch.planning.plans import make_plan
 from dispatch.records import Refusal
 from dispatch.runtime import capabilities
 from dispatch.runtime.attempts import TierFailure, is_due
-from dispatch.runtime.program import Results, Runner
 from dispatch.tiers import TierUnavailable
-from dispatch.tiers.configs import Setup
 
-_assumed: list[Setup] = []  # for the whole process, since autograd has threads of its own
+OLDEST_TRITON = (3, 6)
+CACHES: list[Any] = []  # of plans
+ASSUMED: list[Setup] = []  # the last one takes the place of every device's own, in all threads. For tests
+
+# A requirement returns nothing if it is met, and otherwise the reason and the remedy.
+Unmet = tuple[str, str]
+Requirement = Callable[[Call, Capabilities], Unmet | None]
+
+
+def real_dtype(call: Call, device: Capabilities) -> Unmet | None:
+    if call.matrix.dtype not in (torch.float32, torch.float64):
+        return f"it has no {call.matrix.dtype} kernels", "Convert the input to torch.float32 or torch.float64"
+    return None
+
+
+def importable(tier: str) -> Requirement:
+    def kernels_import(call: Call, device: Capabilities) -> Unmet | None:
+        remedy = "Install Triton {}.{} or newer".format(*OLDEST_TRITON)
+        if device.triton and device.triton < OLDEST_TRITON:
+            return "Triton {}.{} is too old".format(*device.triton), remedy
+        if error := dict(device.import_errors).get(tier):
+            return f"its kernels cannot be imported ({error})", remedy
+        return None
+
+    return kernels_import
+
+
+def ampere_or_newer(call: Call, device: Capabilities) -> Unmet | None:
+    if device.sm < 80:
+        found = device.arch or device.backend
+        return f"it needs an NVIDIA GPU of sm_80 or newer, not {found}", "Move A to such a GPU"
+    return None
+
+
+def not_interpreted(call: Call, device: Capabilities) -> Unmet | None:
+    if device.interpreted:
+        return "Triton's interpreter cannot run Gluon", "Unset TRITON_INTERPRET"
+    return None
+
+
+def gpu_or_interpreter(call: Call, device: Capabilities) -> Unmet | None:
+    pinned_on_cpu = device.backend == "cpu" and device.interpreted and call.tier == "triton"
+    if device.backend not in ("cuda", "hip") and not pinned_on_cpu:
+        remedy = "Move A to a GPU; to step through the kernels on the CPU, start Python with TRITON_INTERPRET=1"
+        return f"it needs a GPU, not {device.backend}", remedy
+    return None
+
+
+def interpreter_works(call: Call, device: Capabilities) -> Unmet | None:
+    if device.interpreted and device.triton == (3, 6) and device.numpy >= (2, 4):
+        return "Triton 3.6's interpreter fails under NumPy 2.4 and newer", "Install 'numpy<2.4' or a newer Triton"
+    return None
+
+
+def faster_than_torch(call: Call, device: Capabilities) -> Unmet | None:
+    """The portable solve needs two launches for every 32 rows, which only many matrices of many columns repay."""
+    if call.tier is not None or not call.op.substitutes or call.n <= 32:
+        return None
+    if math.prod(call.matrix.shape[:-2]) < 8 or (call.columns or 0) <= 8:
+        return "it is slower than torch for so few matrices or columns", "Pin the tier to run it anyway"
+    return None
+
+
+# Fastest first.
+ROUTES: dict[str, tuple[Requirement, ...]] = {
+    "gluon": (ampere_or_newer, real_dtype, importable("gluon"), not_interpreted),
+    "triton": (gpu_or_interpreter, real_dtype, importable("triton"), interpreter_works, faster_than_torch),
+    "torch": (),
+}
+
+
+def first_unmet(tier: str, call: Call, device: Capabilities) -> Unmet | None:
+    return next(filter(None, (requirement(call, device) for requirement in ROUTES[tier])), None)
 
 
 def setup_for(where: torch.device) -> Setup:
-    return _assumed[-1] if _assumed else Setup(capabilities.of_device(where))
-
-
-@contextmanager
-def assuming(setup: Setup) -> Iterator[None]:
-    """Plans every call inside the block for this device and these configs. For tests and experiments."""
-    _assumed.append(setup)
-    forget_plans()
-    try:
-        yield
-    finally:
-        _assumed.pop()
-        forget_plans()
+    return ASSUMED[-1] if ASSUMED else Setup(capabilities.of_device(where))
 
 
 def select(call: Call, setup: Setup | None = None) -> Plan:
@@ -48,11 +103,11 @@ def select(call: Call, setup: Setup | None = None) -> Plan:
     device = setup.device
     refusals: list[Refusal] = []
     retry_at = math.inf
-    for tier, route in ROUTES.items():
+    for tier in ROUTES:
         if call.tier not in (None, tier):
             continue
         cause, warning = None, None
-        if (unmet := route.first_unmet(call, device)) is None:
+        if (unmet := first_unmet(tier, call, device)) is None:
             if tier != "torch":
                 check_limits(call)
             try:
@@ -88,6 +143,12 @@ class Provisional:
     def __call__(self, *tensors: Any) -> Results:
         retry_if_due(self)
         return self.run(*tensors)
+
+
+def forget_plans() -> None:
+    """Compiled kernels are kept elsewhere, and stay."""
+    for cache in CACHES:
+        cache.cache_clear()
 
 
 def retry_time(run: Runner) -> float:

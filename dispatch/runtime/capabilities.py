@@ -1,17 +1,27 @@
 """What a device and the installed Triton can do, as plain data, so that selection can be asked about any GPU."""
 
 import functools
-import importlib
+import importlib.machinery
+import importlib.util
+import pkgutil
 import re
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy
 import torch
 
-from dispatch.runtime.causes import one_line
-from dispatch.runtime.portable_package import register_portable_package
+from dispatch.runtime.attempts import one_line
 
-register_portable_package()
+# Our `triton_kernels` is a namespace package, so the regular one of the Triton project or of vLLM hides it from
+# anywhere on the path. Python does not look at a package's parent once the package is in `sys.modules`. So ours goes
+# there from its own folder, which imports no kernel, and the name `triton_kernels` stays free for the other.
+PORTABLE, PARENT = "triton_kernels.cholesky", Path(__file__).parents[2] / "triton_kernels"
+_spec = None if PORTABLE in sys.modules else importlib.machinery.PathFinder.find_spec(PORTABLE, [str(PARENT)])
+if _spec is not None and _spec.loader is not None:
+    sys.modules[PORTABLE] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules[PORTABLE])
 
 
 @dataclass(frozen=True)
@@ -54,10 +64,8 @@ CDNA = ("gfx90a", "gfx942", "gfx950")  # AMD's GPUs with matrix units for bf16 a
 AMD_MATRIX_UNITS = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # for fp16, by how the names start
 FAST_FLOAT64 = (80, 90, 100)  # on the others float64 runs at 1/32 of float32's rate or less
 NATIVE_FP8 = (89, 90, 120, 121)  # on sm_100, `mma_v2` widens fp8 to fp16 first
-KERNEL_MODULES = {
-    "gluon": ("dispatch.tiers.gluon", "dispatch.runtime.compiler"),  # which launches portable kernels too
-    "triton": ("dispatch.tiers.portable", "dispatch.runtime.compiler"),
-}
+# The class of each tier's primitives, whose module imports Triton. The Gluon tier launches portable kernels too.
+PRIMITIVES = {"gluon": "dispatch.tiers.gluon:Gluon", "triton": "dispatch.tiers.portable:Portable"}
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -67,21 +75,20 @@ def _release(version: str) -> tuple[int, ...]:
 def describe(backend: str, arch: str = "", name: str = "") -> Capabilities:
     """The installed software, on a device that need not be present."""
     errors = {}
-    for tier, modules in KERNEL_MODULES.items():
+    for tier, primitives in PRIMITIVES.items():
         try:
-            for module in modules:
-                importlib.import_module(module)
+            pkgutil.resolve_name(primitives)
+            importlib.import_module("dispatch.runtime.compiler")
         except Exception as error:  # a missing or incompatible Triton can raise anything; it becomes a refusal
             if isinstance(error, MemoryError):
                 raise  # a refusal would last as long as the process
             errors[tier] = one_line(error)
-    version: tuple[int, ...] = ()
-    interpreted = False
-    if "triton" not in errors:
-        import triton
+    device = Capabilities(backend, arch, name, numpy=_release(numpy.__version__), import_errors=tuple(errors.items()))
+    if "triton" in errors:
+        return device
+    import triton
 
-        version, interpreted = _release(triton.__version__), triton.knobs.runtime.interpret
-    return Capabilities(backend, arch, name, version, _release(numpy.__version__), interpreted, tuple(errors.items()))
+    return replace(device, triton=_release(triton.__version__), interpreted=triton.knobs.runtime.interpret)
 
 
 def of_arch(arch: str) -> Capabilities:

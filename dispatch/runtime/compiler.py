@@ -8,7 +8,6 @@ Whatever Triton's own calls raise becomes a `TierFailure`. An error anywhere els
 
 import ast
 import contextlib
-import functools
 import logging
 import math
 import os
@@ -18,6 +17,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
@@ -30,19 +30,8 @@ from triton.runtime.jit import JITCallable, mangle_type
 from dispatch.runtime import toolchain
 from dispatch.runtime.attempts import Once, TierFailure, failure_from, in_thread
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.program import RESERVED, Launch, is_descriptor
-from dispatch.runtime.view import ALIGNMENT, View
+from dispatch.runtime.program import ALIGNMENT, RESERVED, Launch, View, is_descriptor
 
-POINTER_TYPES = {
-    torch.float8_e4m3fn: "*fp8e4nv",
-    torch.float16: "*fp16",
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-    torch.uint32: "*u32",
-    torch.uint64: "*u64",
-}
 LAUNCHER_KNOWN = ((3, 6), (3, 7), (3, 8), (3, 9))  # releases whose `CompiledKernel.run` takes what we pass it
 STREAM = object()  # stands for the current stream among a launch's arguments
 PATIENCE = 2.0  # seconds of compiling after which the user is told why the call is slow
@@ -104,11 +93,9 @@ def variant_of(launch: Launch) -> Variant:
             together = specialise and all(item == 1 or item % ALIGNMENT == 0 for item in value)
             types = [type_of(item, (*path, index), specialise, together) for index, item in enumerate(value)]
             return getattr(value, "_make", tuple)(types)
-        if isinstance(value, View):
-            if specialise and value.data_ptr() % ALIGNMENT == 0:
+        if isinstance(value, View) or is_descriptor(value):
+            if isinstance(value, View) and specialise and value.data_ptr() % ALIGNMENT == 0:
                 aligned.append(path)
-            return POINTER_TYPES[value.dtype]
-        if is_descriptor(value):
             with asking_triton():
                 return mangle_type(value)
         if value is None or isinstance(value, tl.constexpr) or (specialise and value == 1):
@@ -118,13 +105,11 @@ def variant_of(launch: Launch) -> Variant:
             aligned.append(path)
         return "i32" if value < 2**31 else "i64"
 
-    def parameter_types() -> Iterator[Any]:
-        for parameter in kernel.params:
-            value = arguments[parameter.name]
-            value = tl.constexpr(value) if parameter.is_constexpr else value
-            yield type_of(value, (parameter.num,), not parameter.do_not_specialize)
+    def parameter_type(parameter: Any) -> Any:
+        value = tl.constexpr(arguments[parameter.name]) if parameter.is_constexpr else arguments[parameter.name]
+        return type_of(value, (parameter.num,), not parameter.do_not_specialize)
 
-    types = tuple(parameter_types())
+    types = tuple(map(parameter_type, kernel.params))
     options = {name: constant(value) for name, value in arguments.items() if name not in (*kernel.arg_names, RESERVED)}
     return Variant(kernel, types, tuple(constants), tuple(aligned), tuple(options.items()))
 
@@ -159,18 +144,15 @@ def load(launches: Sequence[Launch], device: torch.device, capabilities: Capabil
             raise replace(_no_c_compiler)
         toolchain.check_driver()
         toolchain.check_architecture(capabilities)
-
-        def compile_once(key: tuple[Variant, torch.device]) -> CompiledKernel:
-            return _compiled.get(key, lambda: compile_variant(key[0], capabilities))
-
-        futures = [in_thread(functools.partial(compile_once, key)) for key in new]
+        jobs = {key: partial(compile_variant, key[0], capabilities) for key in new}
+        futures = [in_thread(partial(_compiled.get, key, job)) for key, job in jobs.items()]
         if wait(futures, PATIENCE).not_done:
             logging.getLogger("dispatch").warning(
                 "gluon-cholesky: compiling kernels, which Triton then keeps on disk. "
                 "`python -m dispatch --warm` does this ahead of time."
             )
         for key, future in zip(new, futures, strict=True):
-            _loaded.get(key, functools.partial(load_code, future.result(), device))
+            _loaded.get(key, partial(load_code, future.result(), device))
     return [_loaded.results[key] for key in keys]
 
 
@@ -213,28 +195,22 @@ def adds_nothing(run: Any) -> bool:
     return not (run.global_scratch_size or run.profile_scratch_size or hasattr(run, "kernel_signature"))
 
 
-class Resources(NamedTuple):
-    registers: int | None  # None if the code cannot be read, as on Windows, where Triton has no `cuobjdump`
-    spilled_bytes: int | None
-    shared_bytes: int
-
-
-def resources_of(compiled: CompiledKernel) -> Resources:
-    """Read from the machine code, so it needs no GPU."""
+def resources_of(compiled: CompiledKernel) -> dict[str, int | None]:
+    """Read from the machine code, so it needs no GPU. None for what cannot be read."""
+    unread = dict(registers=None, spilled_bytes=None, shared_bytes=compiled.metadata.shared)
     if "cubin" in compiled.asm:
         try:
             cuobjdump = triton.knobs.nvidia.cuobjdump.path
-        except (RuntimeError, OSError):
-            return Resources(None, None, compiled.metadata.shared)
+        except (RuntimeError, OSError):  # Triton for Windows has none
+            return unread
         with tempfile.TemporaryDirectory() as folder:  # on Windows a temporary file cannot be opened a second time
             with open(os.path.join(folder, "kernel.cubin"), "wb") as cubin:
                 cubin.write(compiled.asm["cubin"])
             report = subprocess.check_output([cuobjdump, "-res-usage", cubin.name], text=True)
-        fields = r"REG:(\d+)", r"STACK:(\d+)"
+        fields = dict(registers=r"REG:(\d+)", spilled_bytes=r"STACK:(\d+)")
     elif "amdgcn" in compiled.asm:
         report = compiled.asm["amdgcn"]
-        fields = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
+        fields = dict(registers=r"\.vgpr_count:\s+(\d+)", spilled_bytes=r"\.private_segment_fixed_size:\s+(\d+)")
     else:  # TRITON_STORE_BINARY_ONLY keeps no assembly
-        return Resources(None, None, compiled.metadata.shared)
-    registers, spilled = (int(re.findall(field, report)[0]) for field in fields)
-    return Resources(registers, spilled, compiled.metadata.shared)
+        return unread
+    return unread | {name: int(re.findall(field, report)[0]) for name, field in fields.items()}

@@ -10,8 +10,17 @@ import torch
 
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.runtime.internals import gpu_allocator, gpu_getters, is_copy_on_write, read_address
-from dispatch.runtime.program import Inputs, Place, Program, Results, Runner, is_descriptor, locator, scratch_of
-from dispatch.runtime.view import View
+from dispatch.runtime.program import (
+    Inputs,
+    Place,
+    Program,
+    Results,
+    Runner,
+    View,
+    is_descriptor,
+    memory_map,
+    scratch_of,
+)
 
 # A loop over launches and their arguments would take a tenth of a small call, so each program is written out in this.
 REPLAY = """
@@ -56,14 +65,15 @@ def native_runner(program: Program, device: torch.device, capabilities: Capabili
     """
     from dispatch.runtime import compiler
 
-    locate, scratch_bytes = locator(program)
+    origins, scratch_bytes = memory_map(program)
     values: dict[int, tuple[str, Any]] = {}  # by `id`. They are an argument of `replay`, as a family has its own
 
     def source_of(value: Any) -> str:
         if value is compiler.STREAM:
             return "stream"
         if isinstance(value, View):
-            base, distance = locate(value)
+            base, origin = origins[value.memory]
+            distance = origin + value.data_ptr()
             return f"a{base}" if isinstance(distance, int) and distance == 0 else f"a{base} + {source_of(distance)}"
         if is_descriptor(value) and value.base is not None:
             return f"rebased({source_of(rebased(value, None))}, Address({source_of(value.base)}))"
@@ -94,11 +104,6 @@ def native_runner(program: Program, device: torch.device, capabilities: Capabili
     return partial(scope["replay"], given)
 
 
-def storage_to_interpret(tensor: torch.Tensor) -> torch.UntypedStorage:
-    """An interpreter writes every argument back, which would part a lazy clone from its source. So it gets a copy."""
-    return tensor.untyped_storage().clone() if is_copy_on_write(tensor) else tensor.untyped_storage()
-
-
 def interpreted_runner(program: Program, device: torch.device, capabilities: Capabilities) -> Runner:
     """Ordinary launches, which is what an interpreter takes over."""
     return partial(interpret, program, device)
@@ -111,10 +116,11 @@ def interpret(program: Program, device: torch.device, inputs: Inputs, *places: P
     )
     for result in results:
         result.data_ptr()  # a lazy clone moves to memory of its own
-    memories = {
-        view.memory: (storage_to_interpret(real), real.storage_offset() - view.offset)
-        for view, real in zip((*program.results, *program.inputs), (*results, *inputs), strict=False)
-    }
+    memories = {}
+    for view, real in zip((*program.results, *program.inputs), (*results, *inputs), strict=False):
+        # An interpreter writes every argument back, which would part a lazy clone from its source. So it gets a copy.
+        storage = real.untyped_storage().clone() if is_copy_on_write(real) else real.untyped_storage()
+        memories[view.memory] = storage, real.storage_offset() - view.offset
     for memory in scratch_of(program):  # bits that are NaN in every floating-point type
         memories[memory] = torch.full([memory.size], 255, dtype=torch.uint8, device=device).untyped_storage(), 0
 

@@ -6,9 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from dispatch.runtime.attempts import Once, TierFailure, failure_from
+from dispatch.runtime.attempts import Once, TierFailure, cause_in, failure_from, innermost, may_pass, one_line
 from dispatch.runtime.capabilities import CDNA, Capabilities
-from dispatch.runtime.causes import cause_in, innermost, may_pass, one_line
 
 # Every supported Triton compiles for these. Any other gets a trial.
 KNOWN_ARCHITECTURES = (

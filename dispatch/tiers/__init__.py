@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from torch.compiler import is_dynamo_compiling
 
 TIERS = ("gluon", "triton", "torch")
+Tier = str | None  # the name of a pinned one
 
 _default: ContextVar[str | None] = ContextVar("tier", default=None)
 _this_module = sys.modules[__name__]
@@ -17,7 +18,7 @@ class TierUnavailable(RuntimeError):
     """A pinned tier cannot run this call. The message gives the reason and the remedy."""
 
 
-def check_tier(tier: str | None) -> str | None:
+def check_tier(tier: Tier) -> Tier:
     if tier is not None and tier not in TIERS:
         raise ValueError(f"unknown tier {tier!r}. Pass one of {TIERS}, or None for the first that can run.")
     return tier
@@ -30,7 +31,7 @@ def __getattr__(name: str) -> str | None:
     return _default.get()
 
 
-def pinned_tier(tier: str | None) -> str | None:
+def pinned_tier(tier: Tier) -> Tier:
     """A call's own `tier`, or else the one from `use_tier`."""
     if tier is not None:
         return check_tier(tier)

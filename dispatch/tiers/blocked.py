@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from dispatch.runtime.program import Launch
 
@@ -20,11 +20,11 @@ LOWER, UPPER = Triangle(upper=False), Triangle(upper=True)
 
 
 def factor_blocked(
-    source: torch.Tensor,
-    factor: torch.Tensor,
+    source: Tensor,
+    factor: Tensor,
     is_panel: Callable[[slice], bool],
-    panel: Callable[[torch.Tensor, slice], list[Launch]],
-    update: Callable[[torch.Tensor, slice, slice], Launch],
+    panel: Callable[[Tensor, slice], list[Launch]],
+    update: Callable[[Tensor, slice, slice], Launch],
 ) -> Iterator[Launch]:
     """Halve the columns until they make a panel, which leaves most of the work in a few large updates.
 
@@ -49,13 +49,13 @@ def factor_blocked(
 
 
 def solve_blocked(
-    T: torch.Tensor,
-    B: torch.Tensor,
-    X: torch.Tensor,
+    T: Tensor,
+    B: Tensor,
+    X: Tensor,
     form: Triangle,
-    is_panel: Callable[[torch.Tensor], bool],
-    panel: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Triangle], Launch],
-    update: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, Triangle], Launch],
+    is_panel: Callable[[Tensor], bool],
+    panel: Callable[[Tensor, Tensor, Tensor, Triangle], Launch],
+    update: Callable[[Tensor, Tensor, Tensor, Tensor, Triangle], Launch],
 ) -> Iterator[Launch]:
     """X := T⁻¹ B, by halving the rows in the same way. An upper triangle takes its second half first.
 

@@ -1,17 +1,29 @@
-"""The same primitives on the Gluon kernels. The portable ones keep the steps in which they are as fast."""
+"""The same primitives on the Gluon kernels. The portable ones keep the steps in which they are as fast.
 
-from collections.abc import Iterator
+The tables at the end choose the kernels, so another architecture is one more row.
+"""
 
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from dispatch.runtime.program import Launch
+from dispatch.runtime.program import Launch, reserving
 from dispatch.tiers import tuning
-from dispatch.tiers.blocked import Triangle
-from dispatch.tiers.configs import LARGEST_TINY, Setup
-from dispatch.tiers.gluon_factor import LARGEST_WARP_LOCAL, Factorization, Table, first_fit, otherwise
+from dispatch.tiers.blocked import Triangle, factor_blocked, width
+from dispatch.tiers.configs import LARGEST_TINY, GluonConfig, Setup, arithmetic_for
 from dispatch.tiers.portable import Portable
-from dispatch.tiers.precision import arithmetic_for
+from gluon_kernels.factor.cta_local import launch_cta_local
+from gluon_kernels.factor.lane_local import launch_lane_local
+from gluon_kernels.factor.prepare import Scratch, launch_prepare, scratch_for
+from gluon_kernels.factor.ryuko_panel import launch_panel
+from gluon_kernels.factor.split_update import launch_split_update
+from gluon_kernels.factor.warp_local import launch_warp_local
+from gluon_kernels.hopper.hopper_panel import launch_hopper_panel
 from gluon_kernels.hopper.hopper_product import launch_hopper_product
+from gluon_kernels.hopper.hopper_update import launch_hopper_update
 from gluon_kernels.solve.chains import Flags
 from gluon_kernels.solve.tile_product import Product, launch_tile_product
 from gluon_kernels.solve.tile_solve import launch_tile_solve
@@ -19,17 +31,34 @@ from gluon_kernels.solve.vector_solve import launch_vector_solve
 from gluon_kernels.solve.warp_solve import launch_warp_solve
 from gluon_kernels.tile.strided import Operands
 
+LARGEST_WARP_LOCAL = {torch.float32: 64, torch.float64: 32}
+OPERAND_BYTES = {"full": 4, "fast": 2, "coarse": 1}  # that a float32 update reads for an entry of L
+# Shared memory that a CTA reserves to keep others off an SM of 228 KiB. Neighbours slow the pivots, on which all wait.
+ONE_A_SM = 120 << 10
+FOUR_A_SM = 48 << 10  # a warp for each scheduler
+
+Table = list[tuple[Callable[..., bool], Callable[..., Any]]]  # each row is a requirement and a launcher
+
+
+def first_fit(table: Table, *arguments: Any) -> Callable[..., Any]:
+    return next(launcher for requirement, launcher in table if requirement(*arguments))
+
+
+def otherwise(*_: Any) -> bool:
+    return True
+
 
 class Gluon(Portable):
     def __init__(self, setup: Setup, batch: int, matrix: Tensor) -> None:
         super().__init__(setup, batch, matrix)
-        self.flags, self.pdl = Flags(matrix), self.device.has_dependent_launch
+        self.flags, self.pdl, self.lane_order = Flags(matrix), self.device.has_dependent_launch, self.config.lane_order
 
     def factor(self, A: Tensor, L: Tensor, info: Tensor, sizes: Tensor | None, precision: str) -> Iterator[Launch]:
         config = tuning.config_for("gluon", *self.size, self.setup)
         arithmetic = arithmetic_for("gluon", precision, A.shape[0], A.shape[1], self.setup)
         self.numbers |= vars(config)
-        yield from Factorization(Operands(A, L, info, sizes), arithmetic, self.device, config).launches()
+        job = Factorization(Operands(A, L, info, sizes), arithmetic, self, config)
+        yield from first_fit(METHODS, job)(job)
 
     def there_and_back(self, L: Tensor, B: Tensor, X: Tensor) -> list[Launch]:
         _, n, columns = X.shape
@@ -45,11 +74,12 @@ class Gluon(Portable):
         product = Product(None, C, A, B, scale, part, upper_a=upper)
         return first_fit(PRODUCTS, self, product)(self, product)
 
+    def fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
+        is_tiny = A.shape[-1] <= LARGEST_TINY
+        return super().fused(A, B, X, info) if is_tiny else launch_warp_solve(A, B, X, info, self.pdl)
+
     def prologue(self) -> list[Launch]:
         return self.flags.launch_clear(self.pdl)
-
-    def _in_lanes(self, X: Tensor) -> bool:
-        return X.shape[1] <= self.config.lane_order
 
     def _in_vectors(self, X: Tensor) -> bool:
         columns = X.shape[2]
@@ -73,9 +103,6 @@ class Gluon(Portable):
     def _panel(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Launch:
         return first_fit(TRIANGLES, self, X)(self, T, B, X, form)
 
-    def _fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
-        return launch_warp_solve(A, B, X, info, self.pdl)
-
     def _update(self, B2: Tensor, X2: Tensor, T21: Tensor, X1: Tensor, form: Triangle) -> Launch:
         if not self._is_large(X2, T21.shape[-1]):
             return super()._update(B2, X2, T21, X1, form)
@@ -83,6 +110,87 @@ class Gluon(Portable):
         return first_fit(PRODUCTS, self, product)(self, product)
 
 
+class Factorization:
+    def __init__(self, operands: Operands, precision: str, tier: Gluon, config: GluonConfig) -> None:
+        self.operands, self.precision, self.config = operands, precision, config
+        (self.batch, self.n, _), self.dtype = operands.source.shape, operands.source.dtype
+        self.device, self.pdl = tier.device, tier.pdl
+
+    @cached_property
+    def scratch(self) -> Scratch:
+        return scratch_for(self.operands.source, self.precision)
+
+    @property
+    def interleaved(self) -> int:
+        """How many matrices a panel works on together. Ragged members count as half."""
+        return max(1, self.config.cohort_rows // (self.n if self.operands.sizes is None else self.n // 2))
+
+    def reading(self, source: Tensor) -> Operands:
+        return self.operands._replace(source=source)
+
+    def blocked(self, is_panel: Callable[..., bool], panel: Callable[..., Any], mailed: bool) -> Iterator[Launch]:
+        def update(source: Tensor, finished: slice, columns: slice) -> Launch:
+            return first_fit(UPDATES, self, width(finished))(self.reading(source), self.scratch, finished, columns)
+
+        yield launch_prepare(self.operands, self.scratch, self.pdl, mailed=mailed)
+        yield from factor_blocked(self.operands.source, self.operands.factor, is_panel, panel, update)
+
+    def in_ryuko_panels(self) -> Iterator[Launch]:
+        config, batch, n = self.config, self.batch, self.n
+
+        def is_panel(columns: slice) -> bool:
+            area = batch * width(columns) * (n - columns.start)
+            return width(columns) <= config.panel_width or area <= config.panel_area
+
+        def panel(source: Tensor, columns: slice) -> list[Launch]:
+            launch = launch_panel(self.reading(source), self.scratch, columns, self.interleaved, self.pdl)
+            spaced = self.device.sm // 10 in (9, 10) and batch * n <= config.spaced_rows
+            return [reserving(launch, FOUR_A_SM) if spaced else launch]
+
+        return self.blocked(is_panel, panel, mailed=True)
+
+    def suits_hopper_panel(self) -> bool:
+        area = self.batch * self.n**2 * OPERAND_BYTES[self.precision] // OPERAND_BYTES["full"]
+        least_order, least_area = self.config.block_order, self.config.block_area
+        return self.device.has_warpgroup_mma(self.dtype) and self.n >= least_order and area >= least_area
+
+    def in_hopper_panels(self) -> Iterator[Launch]:
+        config, n, size = self.config, self.n, OPERAND_BYTES[self.precision]
+
+        def is_panel(columns: slice) -> bool:
+            area = width(columns) * (n - columns.start)
+            return width(columns) <= config.block_width or area * size <= config.block_bytes
+
+        def panel(source: Tensor, columns: slice) -> list[Launch]:
+            alone = self.batch * (n - columns.start) <= config.alone_rows
+            square = 1 if alone else config.block_group
+            launch = launch_hopper_panel(self.reading(source), self.scratch, columns, self.interleaved, square)
+            return [reserving(launch, ONE_A_SM) if alone else launch]
+
+        return self.blocked(is_panel, panel, mailed=False)
+
+    def suits_hopper_update(self, depth: int) -> bool:
+        return self.device.has_warpgroup_mma(self.dtype) and depth >= self.config.hopper_depth
+
+    def suits_tall_update(self, depth: int) -> bool:
+        return self.suits_hopper_update(depth) and depth >= self.config.tall_depth
+
+
+# A small matrix stays in one lane, warp or CTA. A larger one is cut into panels.
+METHODS: Table = [
+    (lambda job: job.n <= 8, lambda job: [launch_lane_local(job.operands, job.pdl)]),
+    (lambda job: job.n <= LARGEST_WARP_LOCAL[job.dtype], lambda job: [launch_warp_local(job.operands, job.pdl)]),
+    (lambda job: job.n <= 128, lambda job: [launch_cta_local(job.operands, job.pdl)]),
+    (Factorization.suits_hopper_panel, Factorization.in_hopper_panels),
+    (otherwise, Factorization.in_ryuko_panels),
+]
+# Between the panels, by the number of columns that are subtracted.
+UPDATES: Table = [
+    (Factorization.suits_tall_update, partial(launch_hopper_update, height=256)),
+    (Factorization.suits_hopper_update, partial(launch_hopper_update, height=128)),
+    (lambda job, depth: job.pdl, partial(launch_split_update, pdl=True)),
+    (otherwise, partial(launch_split_update, pdl=False)),
+]
 TRIANGLES: Table = [
     (Gluon._in_lanes, Gluon._by_lanes),
     (Gluon._in_vectors, Gluon._by_vectors),

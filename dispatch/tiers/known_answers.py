@@ -4,21 +4,24 @@ A product's layouts must match the instruction that Triton chooses. If they do n
 runs, and returns garbage with `info` 0.
 """
 
+import ctypes
 import functools
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from dispatch.runtime import runners
-from dispatch.runtime.aside import run_aside
 from dispatch.runtime.attempts import Once, TierFailure, in_thread
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.program import Launch, Program
-from dispatch.runtime.view import View
+from dispatch.runtime.internals import EXTENSION_FILE
+from dispatch.runtime.program import Launch, Program, View
 
 TRUSTED = {("sm_90", (3, 6)), ("sm_90", (3, 9))}  # the kernels' tests have passed on these
-OPERANDS = "LEFT", "RIGHT", "TOTAL"
+RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED, and the same in HIP
 
 
 class Kind(NamedTuple):
@@ -32,33 +35,21 @@ class Kind(NamedTuple):
     def __str__(self) -> str:
         return f"{self.function} in {str(self.dtype).removeprefix('torch.')} ({self.form})"
 
-    def launch(self) -> Launch:
-        kernel, programs, arguments = self.on_meta_tensors()
-        tensors = {name: arguments[name] for name in OPERANDS}
-        return (
-            kernel,
-            programs,
-            arguments | {name: View.empty(t.shape, t.dtype, t.device) for name, t in tensors.items()},
-        )
+    def program(self) -> Program:
+        from triton_kernels.cholesky.known_products import launch_dot
 
-    def on_meta_tensors(self) -> Launch:
-        if self.function == "dot":
-            from triton_kernels.cholesky.known_products import launch_dot
+        like = View.empty((), self.dtype, torch.device("meta"))
+        launch = launch_dot(like, self.form, 16 * self.warps[0]) if self.function == "dot" else self.in_gluon(like)
+        return Program([launch], [launch[2]["LEFT"], launch[2]["RIGHT"]], [launch[2]["TOTAL"]])
 
-            return launch_dot(self.dtype, self.form, 16 * self.warps[0])
-
+    def in_gluon(self, like: View) -> Launch:
         from gluon_kernels.known_products import launch_minus_product, launch_unscaled_product, launch_warpgroup_product
 
         if self.function == "warpgroup_product":
-            return launch_warpgroup_product(self.form)
+            return launch_warpgroup_product(like, self.form)
         if self.function == "unscaled_product":
-            return launch_unscaled_product(self.dtype, *self.warps)
-        return launch_minus_product(self.dtype, self.form, *self.warps)
-
-    def program(self) -> Program:
-        launch = self.launch()
-        *inputs, total = (launch[2][name] for name in OPERANDS)
-        return Program([launch], inputs, [total])
+            return launch_unscaled_product(like, *self.warps)
+        return launch_minus_product(like, self.form, *self.warps)
 
 
 Arguments = dict[str, Any]
@@ -119,14 +110,14 @@ def check_products(launches: Iterable[Launch], where: torch.device, device: Capa
 def check(kind: Kind, where: torch.device, device: Capabilities) -> None:
     program = kind.program()
     operands, expected, tolerance = known_answer(kind, program)
-    (result,) = run_aside(lambda: runners.native_runner(program, where, device), operands, where)
+    result = run_aside(program, operands, where, device)
     if not torch.allclose(result.double(), expected, rtol=0, atol=tolerance):
         software = "Triton {}.{}".format(*device.triton)
         reason = f"{kind} gave a wrong answer for known matrices, on {device.arch} with {software}"
         raise TierFailure(reason, "Install another release of Triton, and report this")
 
 
-def known_answer(kind: Kind, program: Program) -> tuple[list[torch.Tensor], torch.Tensor, float]:
+def known_answer(kind: Kind, program: Program) -> tuple[list[Tensor], Tensor, float]:
     """The operands, their result in float64, and a tolerance.
 
     Entries are -1, 0 or 1, which every format holds exactly, so a row or column out of place is off by 1 or more.
@@ -136,7 +127,7 @@ def known_answer(kind: Kind, program: Program) -> tuple[list[torch.Tensor], torc
     generator = torch.Generator().manual_seed(0)
     small = 2.0**-30 if kind.dtype == torch.float64 else 2.0**-12
 
-    def entries(like: View) -> torch.Tensor:
+    def entries(like: View) -> Tensor:
         first, second = torch.randint(-1, 2, (2, *like.shape), generator=generator, dtype=torch.float64)
         return first if kind.form in ("high", "fast", "coarse", "fp16") else first + small * second
 
@@ -144,3 +135,41 @@ def known_answer(kind: Kind, program: Program) -> tuple[list[torch.Tensor], torc
     left, right, total = exact = [entries(operand) for operand in operands]
     expected = total.addmm(left, right.mT, alpha=1 if kind.function == "unscaled_product" else -1)
     return [each.to(view.dtype) for each, view in zip(exact, operands, strict=True)], expected, small / 2
+
+
+def run_aside(program: Program, operands: list[Tensor], where: torch.device, device: Capabilities) -> Tensor:
+    """Unseen by the caller's stream, CUDA graph and sync debug mode. From CPU tensors to the last one's new value."""
+    if where.type != "cuda":  # an interpreter
+        return runners.native_runner(program, where, device)(operands[:-1], operands[-1])[0]
+    with relaxed_capture(), torch.cuda.device(where), torch.cuda.stream(free_stream()):
+        # The sync debug mode objects to blocking copies and to waiting for a stream, but not to waiting for an event.
+        *inputs, total = [each.to(where, non_blocking=True) for each in operands]  # also gives a new thread its context
+        runners.native_runner(program, where, device)(inputs, total)
+        result = torch.empty_like(total, device="cpu").copy_(total, non_blocking=True)
+        torch.cuda.current_stream().record_event().synchronize()
+        del inputs, total  # while the mode is still relaxed
+    return result
+
+
+def free_stream() -> torch.cuda.Stream:
+    """torch hands out its streams in turn, so the next one may be one that a graph is capturing."""
+    while True:
+        with torch.cuda.stream(stream := torch.cuda.Stream(priority=-1)):
+            if not torch.cuda.is_current_stream_capturing():
+                return stream
+
+
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """While a graph is captured, no thread may allocate or wait unless it has told the driver this. torch cannot."""
+    if torch.version.hip:  # torch may bring its own HIP, which is then found among the libraries that it links
+        exchange = ctypes.CDLL(EXTENSION_FILE).hipThreadExchangeStreamCaptureMode
+    else:
+        exchange = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(RELAXED)
+    if status := exchange(ctypes.byref(mode)):
+        raise RuntimeError(f"the GPU's driver refused to change this thread's capture mode, with error {status}")
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))  # which now holds the mode from before

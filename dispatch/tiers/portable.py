@@ -13,8 +13,7 @@ from dispatch.runtime.capabilities import CDNA
 from dispatch.runtime.program import Launch
 from dispatch.tiers import tuning
 from dispatch.tiers.blocked import LOWER, UPPER, Triangle, factor_blocked, solve_blocked, width
-from dispatch.tiers.configs import LARGEST_TINY, Setup, SolveConfig, TritonConfig
-from dispatch.tiers.precision import arithmetic_for
+from dispatch.tiers.configs import LARGEST_TINY, Setup, SolveConfig, TritonConfig, arithmetic_for
 from triton_kernels.cholesky.elimination import launch_eliminate
 from triton_kernels.cholesky.panel import WIDTH, launch_panel
 from triton_kernels.cholesky.product import launch_product
@@ -30,6 +29,7 @@ class Portable:
     def __init__(self, setup: Setup, batch: int, matrix: Tensor) -> None:
         self.setup, self.device, self.config = setup, setup.device, setup.given(SolveConfig) or SolveConfig()
         self.size = batch, matrix.shape[-1], matrix.dtype
+        self.lane_order = 32  # the largest triangle that is solved in lanes
         self.numbers: dict[str, int] = {}  # of each config that has been used, for the record
 
     def factor(self, A: Tensor, L: Tensor, info: Tensor, sizes: Tensor | None, precision: str) -> Iterator[Launch]:
@@ -69,7 +69,7 @@ class Portable:
 
     def fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
         """X := A⁻¹ B, or with no B the log-determinant, up to the order LARGEST_FUSED."""
-        return launch_tiny_solve(A, B, X, info) if A.shape[-1] <= LARGEST_TINY else self._fused(A, B, X, info)
+        return (launch_tiny_solve if A.shape[-1] <= LARGEST_TINY else launch_eliminate)(A, B, X, info)
 
     def prologue(self) -> list[Launch]:
         """What has to run before the launches that were asked for so far."""
@@ -95,7 +95,7 @@ class Portable:
         return 16 if max(C.shape[1:]) <= 16 else self._tile(C.numel(), min(C.shape[1:])), self.dot_arithmetic
 
     def _in_lanes(self, X: Tensor) -> bool:
-        return X.shape[1] <= 32
+        return X.shape[1] <= self.lane_order
 
     def _is_panel(self, X: Tensor) -> bool:
         return self._in_lanes(X)
@@ -107,9 +107,6 @@ class Portable:
         if T.shape[-1] <= LARGEST_TINY:
             return launch_tiny_solve(T, B, X, None, upper=form.upper, unit=form.unit, and_back=and_back)
         return launch_substitute(T, B, X, upper=form.upper, unit=form.unit, and_back=and_back)
-
-    def _fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
-        return launch_eliminate(A, B, X, info)
 
     def _update(self, B2: Tensor, X2: Tensor, T21: Tensor, X1: Tensor, form: Triangle) -> Launch:
         return launch_update(B2, X2, T21, X1, *self._tiling(X2), "below B" if form.upper_b else "")

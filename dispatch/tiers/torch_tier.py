@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dispatch.runtime.program import Results
 
@@ -31,7 +32,7 @@ class Bypass(threading.local):
 torchs_own = Bypass()
 
 
-def cholesky(A: torch.Tensor, upper: bool) -> Results:
+def cholesky(A: Tensor, upper: bool) -> Results:
     """torch's factors are column-major. So the other factor of Aᵀ, transposed, is the one wanted, in row-major order.
 
     That holds for complex A too: Aᵀ = Uᴴ U gives A = Uᵀ (Uᵀ)ᴴ.
@@ -49,7 +50,7 @@ def cholesky(A: torch.Tensor, upper: bool) -> Results:
     return factor, first_bad_pivot(factor, stopped_at)
 
 
-def first_bad_pivot(factor: torch.Tensor, stopped_at: torch.Tensor) -> torch.Tensor:
+def first_bad_pivot(factor: Tensor, stopped_at: Tensor) -> Tensor:
     """Turns torch's `info` into ours, in place. LAPACK lets infinite and subnormal pivots pass, and some builds NaN.
 
     Written in few operations, because each takes about as long as a small factorization.
@@ -65,7 +66,7 @@ def first_bad_pivot(factor: torch.Tensor, stopped_at: torch.Tensor) -> torch.Ten
     return stopped_at.masked_fill_(failed, 1).add_(first)
 
 
-def all_passed(roots: torch.Tensor, stopped_at: torch.Tensor) -> bool:
+def all_passed(roots: Tensor, stopped_at: Tensor) -> bool:
     """Reads the values, which on a GPU would synchronise."""
     least, _ = ROOT_RANGES[roots.dtype]
     if roots.numel() > FEW_PIVOTS:
@@ -75,7 +76,7 @@ def all_passed(roots: torch.Tensor, stopped_at: torch.Tensor) -> bool:
     return math.isfinite(sum(values)) and min(values) >= least and not any(listed(stopped_at))
 
 
-def listed(tensor: torch.Tensor) -> list[Any]:
+def listed(tensor: Tensor) -> list[Any]:
     """`tensor.flatten().tolist()`, with one call of torch fewer."""
     values: list[Any] = [tensor.tolist()]
     for _ in range(tensor.dim()):
@@ -83,28 +84,16 @@ def listed(tensor: torch.Tensor) -> list[Any]:
     return values
 
 
-def adjoint(matrices: torch.Tensor) -> torch.Tensor:
-    """`mH` is lazy, and below a dispatch mode nothing would carry it out."""
-    return matrices.mT.conj_physical()
-
-
-def solve_triangular(
-    T: torch.Tensor, B: torch.Tensor, upper: bool, left: bool = True, unit: bool = False
-) -> torch.Tensor:
+def solve_triangular(T: Tensor, B: Tensor, upper: bool, left: bool = True, unit: bool = False) -> Tensor:
     """On a CPU, LAPACK is as fast on a row-major result, and transposing one would take longer than the solve."""
     out = B.new_empty(B.shape) if B.is_cpu and T.shape[:-2] in ((), B.shape[:-2]) else None
     return torchs_own(torch.linalg.solve_triangular, T, B, upper=upper, left=left, unitriangular=unit, out=out)
 
 
-def cholesky_solve(factor: torch.Tensor, B: torch.Tensor, upper: bool) -> torch.Tensor:
+def cholesky_solve(factor: Tensor, B: Tensor, upper: bool) -> Tensor:
     """`torch.cholesky_solve` would synchronise. A solve with the adjoint conjugates its columns, not the factor."""
     L, U = (factor.mT, factor) if upper else (factor, factor.mT)
-    if not factor.is_complex():
-        return solve_in_place(U, solve_triangular(L, B, upper=False))
-    if upper:
-        return solve_in_place(U, solve_triangular(L, B.conj_physical(), upper=False).conj_physical_())
-    return solve_in_place(U, solve_triangular(L, B, upper=False).conj_physical_()).conj_physical_()
-
-
-def solve_in_place(U: torch.Tensor, X: torch.Tensor) -> torch.Tensor:
-    return torchs_own(torch.linalg.solve_triangular, U, X, upper=True, out=X)
+    is_complex = factor.is_complex()
+    Y = solve_triangular(L, B.conj_physical() if is_complex and upper else B, upper=False)
+    X = torchs_own(torch.linalg.solve_triangular, U, Y.conj_physical_() if is_complex else Y, upper=True, out=Y)
+    return X.conj_physical_() if is_complex and not upper else X

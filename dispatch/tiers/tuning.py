@@ -9,7 +9,6 @@ import functools
 import json
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +19,10 @@ from dispatch.tiers.configs import CONFIGS, Config, Setup, default_config
 
 TABLE_VERSION = 1
 SHIPPED_TABLES = Path(__file__).parent / "tables"
-
-
 Span = tuple[int, int | None]  # both ends included; None for no upper end
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Entry:
     tier: str
     dtype: str
@@ -55,8 +52,7 @@ def table_for(device: Capabilities) -> Path | None:
 @functools.cache
 def entries_for(device: Capabilities) -> tuple[Entry, ...]:
     """Read once, so that a process's results do not change while it runs."""
-    path = table_for(device)
-    return () if path is None else read_table(path)
+    return () if (path := table_for(device)) is None else read_table(path)
 
 
 def config_for(tier: str, batch: int, n: int, dtype: torch.dtype, setup: Setup) -> Any:
@@ -106,16 +102,4 @@ def parse_entry(fields: Any) -> Entry:
     for name, value in fields["config"].items():
         require(name in least, f"{name!r} is not one of {list(least)}")
         require(type(value) is int and value >= least[name], f"{name} must be an integer of at least {least[name]}")
-    return Entry(
-        fields["tier"], fields["dtype"], tuple(fields["batch"]), tuple(fields["n"]), config(**fields["config"])
-    )
-
-
-def write_table(path: Path, origin: dict[str, str], entries: list[Entry]) -> None:
-    """One line an entry. The file appears whole or not at all, since other processes may be reading it."""
-    header = json.dumps({"version": TABLE_VERSION, **origin}, indent=2).removesuffix("\n}")
-    lines = ",\n".join(f"    {json.dumps(dataclasses.asdict(entry))}" for entry in entries)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")
-    draft.write_text(f'{header},\n  "entries": [\n{lines}\n  ]\n}}\n')
-    draft.replace(path)
+    return Entry(**fields | dict(batch=tuple(fields["batch"]), n=tuple(fields["n"]), config=config(**fields["config"])))

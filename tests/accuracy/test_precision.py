@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.ops.ragged import within
+from dispatch.ops.factor import within
 from dispatch.runtime.capabilities import NATIVE_FP8, Capabilities
-from dispatch.tiers import precision
+from dispatch.tiers import configs
 from dispatch.tiers.configs import Setup
 from tests.support import (
     DEVICE,
@@ -173,7 +173,7 @@ def test_a_redo_that_runs_out_of_memory_leaves_the_input_whole(monkeypatch):
     def no_memory(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(dispatch.ops.redo, "redo", no_memory)
+    monkeypatch.setattr(dispatch.ops.factor_into, "redo", no_memory)
     A = hard(PORTABLE.n)
     with PORTABLE.running():
         dispatch.cholesky_ex(A, precision="fast")
@@ -244,13 +244,13 @@ def test_a_small_problem_gets_full_precision_and_says_so(tier, name):
 )
 def test_arithmetic_is_never_cheaper_than_asked(tier, arch, batch, n, asked, expected):
     device = Capabilities("cuda" if arch.startswith("sm_") else "hip", arch)
-    assert precision.arithmetic_for(tier, asked, batch, n, Setup(device)) == expected
+    assert configs.arithmetic_for(tier, asked, batch, n, Setup(device)) == expected
 
 
 def test_without_tensor_cores_only_float64_is_refined():
     shapes, t4 = ((32768, 32768), (32768, 1)), Setup(Capabilities("cuda", "sm_75"))
-    assert not precision.refinement_pays(*shapes, torch.float32, t4)
-    assert precision.refinement_pays(*shapes, torch.float64, t4)
+    assert not configs.refinement_pays(*shapes, torch.float32, t4)
+    assert configs.refinement_pays(*shapes, torch.float64, t4)
 
 
 def test_the_gpus_said_to_lack_tensor_cores_are_those_on_which_triton_uses_none(tmp_path):
@@ -258,7 +258,7 @@ def test_the_gpus_said_to_lack_tensor_cores_are_those_on_which_triton_uses_none(
 import re, torch
 from dispatch.runtime import capabilities, compiler
 from dispatch.tiers import known_answers
-variant = compiler.variant_of(known_answers.Kind("dot", torch.float32, "fp16", (2, 1)).launch())
+variant = compiler.variant_of(known_answers.Kind("dot", torch.float32, "fp16", (2, 1)).program().launches[0])
 for device in map(capabilities.of_arch, ("sm_75", "sm_80", "gfx942", "gfx1100", "gfx1201")):
     code = compiler.compile_variant(variant, device).asm["ptx" if device.sm else "amdgcn"]
     if device.lacks_tensor_cores == bool(re.search(r"mma\\.sync|v_mfma|v_wmma", code)):

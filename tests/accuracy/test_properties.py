@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dispatch
-from dispatch.ops.ragged import within
+from dispatch.ops.factor import within
 from tests.support import DEVICE, assert_factor, assert_solution, in_blocks, narrow, normal, running, spd
 
 # The interpreter that runs the portable tier without a GPU is slow.

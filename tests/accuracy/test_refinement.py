@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.ops import kept_factor, refinement
+from dispatch.ops import definite
+from dispatch.ops import solve as refinement
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.tiers import precision
+from dispatch.tiers import configs
 from dispatch.tiers.configs import Setup
 from tests.support import DEVICE, assert_solution, large, needs_gpu, normal, reduced_at_any_size, running, spd
 from tools.matrices import FAMILIES, residual
@@ -22,7 +23,7 @@ both_tiers = pytest.mark.parametrize("tier, n", [("gluon", 141), ("triton", 44)]
 @contextmanager
 def refining(tier):
     """As for a large system, whose operator keeps no factor either."""
-    keeping_none = mock.patch.object(kept_factor, "is_kept_by_refined_solve", lambda A, solution: False)
+    keeping_none = mock.patch.object(definite, "is_kept_by_refined_solve", lambda A, solution: False)
     with reduced_at_any_size(), keeping_none, running(tier) as records:
         yield records
     assert (records[0].op, records[0].precision, records[0].details["arithmetic"]) == ("solve", "fast", "fast")
@@ -188,7 +189,7 @@ def test_a_small_system_is_solved_at_full_precision(tier, dtype, columns):
     ],
 )
 def test_where_refinement_is_tried(arch, dtype, n, members, columns, pays):
-    assert precision.refinement_pays((n, n), (members, n, columns), dtype, Setup(Capabilities("cuda", arch))) == pays
+    assert configs.refinement_pays((n, n), (members, n, columns), dtype, Setup(Capabilities("cuda", arch))) == pays
 
 
 @pytest.mark.parametrize("name, text", [("coarse", "Pass precision='fast' or 'full'"), ("half", "unknown precision")])

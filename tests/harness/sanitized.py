@@ -11,10 +11,9 @@ import torch
 from dispatch.call import OPS, Sample
 from dispatch.cli import probe, survey
 from dispatch.ops.factor import FACTOR, plain_factor
-from dispatch.planning.routes import ROUTES
+from dispatch.planning.selection import first_unmet
 from dispatch.runtime import capabilities, runners
-from dispatch.tiers.configs import GluonConfig, SolveConfig
-from dispatch.tiers.precision import AT_ANY_SIZE
+from dispatch.tiers.configs import AT_ANY_SIZE, GluonConfig, SolveConfig
 from tools.matrices import spd
 
 
@@ -43,7 +42,7 @@ def other_ways(where):
 
 def samples(where, device):
     plain = plain_factor(1, 1, torch.float32, where)
-    usual = [each for each in survey.one_of_each(where, device) if not ROUTES[each.tier].first_unmet(plain, device)]
+    usual = [each for each in survey.one_of_each(where, device) if not first_unmet(each.tier, plain, device)]
     return usual, [at_odd_sizes(sample) for sample in usual]
 
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 import dispatch
-from dispatch.ops.ragged import within
+from dispatch.ops.factor import within
 from tests.support import DEVICE, GPU, assert_factor, assert_reduced, assert_solution
 
 THREADS, PASSES, ROUND = 4, 2, 125

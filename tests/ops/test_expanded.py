@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.ops import cholesky_inverse, definite, factor
+from dispatch.ops import definite, factor
+from dispatch.planning import plans
 from dispatch.planning.plans import Plan, direct_plan
 from tests.support import DEVICE, GPU, assert_solution, needs_gpu, normal, reduced_at_any_size, running, spd
 
@@ -97,7 +98,7 @@ def test_torch_is_not_left_to_copy_a_shared_triangle(expand):
 def test_an_expanded_factor_is_inverted_once(tier):
     A = expanded((), (3,), 68)
     L, out = torch.linalg.cholesky(A[0]).expand(A.shape), torch.empty(A.shape, dtype=F64, device=DEVICE).mT
-    with running(tier), counting(cholesky_inverse) as counts:
+    with running(tier), counting(plans) as counts:
         torch.testing.assert_close(dispatch.cholesky_inverse(L, out=out), A.inverse())
     assert counts == [1]
 

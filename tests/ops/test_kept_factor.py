@@ -7,12 +7,10 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from dispatch.ops.kept_factor import is_kept_by_refined_solve
-from dispatch.planning.selection import assuming
+from dispatch.ops.definite import is_kept_by_refined_solve
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.tiers.configs import Setup
-from dispatch.tiers.precision import Thresholds
-from tests.support import GPU, assert_factor, assert_solution, normal, reduced_at_any_size, running, spd
+from dispatch.tiers.configs import Setup, Thresholds
+from tests.support import GPU, assert_factor, assert_solution, assuming, normal, reduced_at_any_size, running, spd
 
 OPERATORS = torch.ops.gluon_cholesky
 F32, F64 = torch.float32, torch.float64

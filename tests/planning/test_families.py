@@ -17,13 +17,12 @@ import triton
 import dispatch
 from dispatch.call import OPS, Call
 from dispatch.ops.factor import FACTOR
-from dispatch.planning import execution, families, selection
+from dispatch.planning import execution, selection
 from dispatch.planning.traced import Trace
 from dispatch.runtime import compiler, runners
-from dispatch.runtime.program import is_descriptor
-from dispatch.runtime.view import View
+from dispatch.runtime.program import View, is_descriptor
 from dispatch.tiers.configs import Setup
-from tests.support import DEVICE, H100, assert_factor, assert_solution, normal, running, spd
+from tests.support import DEVICE, H100, assert_factor, assert_solution, assuming, normal, running, spd
 
 META = torch.device("meta")
 
@@ -55,13 +54,13 @@ def started(monkeypatch):
     monkeypatch.setattr(compiler, "hash_callees_first", lambda kernel: None)
     monkeypatch.setattr(runners, "gpu_getters", lambda: (lambda: None, lambda index: "stream"))
     monkeypatch.setattr(runners, "gpu_allocator", lambda: allocate)
-    with selection.assuming(Setup(H100)):
+    with assuming(Setup(H100)):
         yield seen
 
 
 @pytest.fixture
 def planner_runs(monkeypatch):
-    monkeypatch.setattr(families, "Trace", counted := mock.Mock(wraps=Trace))
+    monkeypatch.setattr(execution, "Trace", counted := mock.Mock(wraps=Trace))
     return counted
 
 
@@ -156,11 +155,11 @@ def test_memory_stays_flat_over_many_shapes(started):
 
 def test_the_families_of_one_kind_are_bounded(monkeypatch, planner_runs):
     """`int` gives each batch a family of its own."""
-    monkeypatch.setattr(families, "MOST_FAMILIES", 3)
-    monkeypatch.setattr(families, "MOST_PLANS", 0)
-    batch_of = families.cached(lambda call: int(call.matrix.shape[0]))
+    monkeypatch.setattr(execution, "MOST_FAMILIES", 3)
+    monkeypatch.setattr(execution, "MOST_PLANS", 0)
+    batch_of = execution.cached(lambda call: int(call.matrix.shape[0]))
     batches = [1, 2, 3, 1, 4, 1, 2]
-    assert [batch_of(FACTOR, (None,), None, families.describe(empty(each, 2, 2))) for each in batches] == batches
+    assert [batch_of(FACTOR, (None,), None, execution.describe(empty(each, 2, 2))) for each in batches] == batches
     assert planner_runs.call_count == 5
 
 

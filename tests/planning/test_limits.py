@@ -10,10 +10,10 @@ import dispatch
 from dispatch.call import OPS, Call
 from dispatch.ops.factor import plain_factor
 from dispatch.planning import plans, selection
-from dispatch.planning.limits import MOST_ENTRIES, MOST_VECTORS, check_limits
+from dispatch.planning.checks import MOST_ENTRIES, MOST_VECTORS, check_limits
 from dispatch.runtime import runners
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.view import View
+from dispatch.runtime.program import View
 from dispatch.tiers.configs import CONFIGS, Setup
 from gluon_kernels.factor import packed, quantized
 from gluon_kernels.sync import schedule

@@ -8,8 +8,7 @@ from dispatch.ops.factor import plain_factor
 from dispatch.planning import plans
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.runtime.program import scratch_of
-from dispatch.tiers.configs import GluonConfig, Setup, TritonConfig
-from dispatch.tiers.precision import AT_ANY_SIZE
+from dispatch.tiers.configs import AT_ANY_SIZE, GluonConfig, Setup, TritonConfig
 
 META = torch.device("meta")
 

@@ -9,10 +9,10 @@ import torch
 import dispatch
 from dispatch.call import OPS, Call
 from dispatch.ops.factor import FACTOR, plain_factor
-from dispatch.planning import execution, families, selection
+from dispatch.planning import execution, selection
 from dispatch.runtime import compiler, runners
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.view import View
+from dispatch.runtime.program import View
 from dispatch.tiers.configs import Setup
 from dispatch.tiers.portable import Portable
 from tests.support import python
@@ -139,7 +139,7 @@ def test_missing_triton_on_a_gpu_is_warned_about():
 
 def test_every_field_of_a_call_changes_its_key(monkeypatch):
     """The cache is the real one, and its plan for a call is the call that the planner saw."""
-    monkeypatch.setattr(execution, "plan_for", families.cached(lambda call: call))
+    monkeypatch.setattr(execution, "plan_for", execution.cached(lambda call: call))
     plain, other, unaligned = torch.zeros(2, 8, 8), torch.zeros(2, 8, 8), torch.zeros(129)[1:].view(2, 8, 8)
 
     def key(A=plain, out=other, op=FACTOR, name="cholesky", upper=False, precision="full", tier=None, sizes=None):

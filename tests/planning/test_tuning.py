@@ -53,7 +53,7 @@ def test_a_written_table_replaces_the_shipped_one():
     h100 = Capabilities("cuda", "sm_90", "NVIDIA H100 80GB HBM3")
     assert tuning.read_table(tuning.table_for(h100))
     entries = [Entry("gluon", "float32", (1, None), (65, None), GluonConfig(cohort_rows=3))]
-    tuning.write_table(tuning.own_table(h100), {"gpu": h100.name}, entries)
+    tune.write_table(tuning.own_table(h100), {"gpu": h100.name}, entries)
     assert list(tuning.entries_for(h100)) == entries
 
 

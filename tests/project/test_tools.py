@@ -210,8 +210,8 @@ def test_resources_are_reported_from_a_cache_that_keeps_only_binaries(tmp_path, 
 import torch
 from dispatch.runtime import capabilities, compiler
 from dispatch.tiers import known_answers
-variant = compiler.variant_of(known_answers.Kind("dot", torch.float32, "fp16", (2, 1)).launch())
-print(compiler.resources_of(compiler.compile_variant(variant, capabilities.of_arch("{arch}"))).shared_bytes)
+variant = compiler.variant_of(known_answers.Kind("dot", torch.float32, "fp16", (2, 1)).program().launches[0])
+print(compiler.resources_of(compiler.compile_variant(variant, capabilities.of_arch("{arch}")))["shared_bytes"])
 """
     result = python("-c", code, TRITON_CACHE_DIR=str(tmp_path), TRITON_STORE_BINARY_ONLY="1")
     assert result.returncode == 0, result.stderr

@@ -22,6 +22,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import dispatch
 from dispatch.tiers import configs, tuning
 from tests.support import reduced_at_any_size, running
+from tools.tune import write_table
 
 
 def inputs(n):
@@ -101,7 +102,7 @@ def save_tables(folder):
         numbers = {name: field.metadata["tried"][-1] for name, field in config.__dataclass_fields__.items()}
         entries.append(tuning.Entry(tier, "float32", (5, None), (384, 767), config(**numbers)))
     origin = {"gpu": "NVIDIA B200", "arch": "sm_100", "torch": "2.11.0", "triton": "3.6.0"}
-    tuning.write_table(folder / "written-table.json", origin, entries)
+    write_table(folder / "written-table.json", origin, entries)
 
 
 def save_json(path, sections):

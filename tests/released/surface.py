@@ -16,10 +16,9 @@ from torch._subclasses import FakeTensorMode
 
 import dispatch
 from dispatch.cli import command_line
-from dispatch.planning import selection
 from dispatch.runtime import capabilities
 from dispatch.tiers.configs import Setup
-from tests.support import python
+from tests.support import assuming, python
 from tools import bench, steps, tune
 
 COMMANDS = {"python -m dispatch": command_line.main, "tools/bench.py": bench.main, "tools/tune.py": tune.main}
@@ -129,7 +128,7 @@ def orders_with_a_factor(arch):
     # The members of A, those of B, and B's columns. `refined_solve` looks at the columns that each matrix serves.
     systems = [(2, 2, 0), (2, 2, 1), (2, 2, 2), (1, 2, 1), (2, 2, 4), (2, 2, 5), (2, 2, 8), (2, 2, 9), (0, 0, 1)]
     calls = [("logdet", 2, 0, 0), ("solve", 2, 2, 1), *(("refined_solve", *system) for system in systems)]
-    with selection.assuming(Setup(device)), FakeTensorMode():
+    with assuming(Setup(device)), FakeTensorMode():
         return {
             f"{name} {dtype} {sizes}": [n for n in ORDERS if returns_factor(name, dtype, n, *sizes)]
             for name, *sizes in calls

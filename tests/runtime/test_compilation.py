@@ -59,7 +59,7 @@ from tests.runtime.test_compilation import samples_for, torch, variants_of
 (free,) = variants_of(samples_for([(5, 7)], dtype=torch.float64))
 capped = free._replace(options=(*free.options, ("maxnreg", 32)))
 compiled = [compiler.compile_variant(each, capabilities.of_arch("sm_90")) for each in (free, capped)]
-print(json.dumps([compiler.resources_of(each)._asdict() for each in compiled]))
+print(json.dumps([compiler.resources_of(each) for each in compiled]))
 """
     result = python("-c", code)
     assert result.returncode == 0, result.stderr
@@ -77,7 +77,7 @@ from dispatch.call import OPS
 from dispatch.cli import survey
 from dispatch.ops.factor import plain_factor
 from dispatch.runtime import capabilities
-from dispatch.runtime.view import View
+from dispatch.runtime.program import View
 device, samples, meta = capabilities.of_arch("sm_90"), [], torch.device("meta")
 for sample in survey.one_of_each(meta, device):
     call, calls = sample.call, []
@@ -142,10 +142,10 @@ def test_warming_covers_contiguous_input():
     code = """
 from dispatch import drop_in
 from dispatch.cli.survey import everyday
-from dispatch.planning import selection
 from dispatch.runtime import runners
 from dispatch.tiers.configs import Setup
 from tests.runtime.test_compilation import *
+from tests.support import assuming
 warmed = variants_of(everyday(META, H100))
 shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
 calls = [OPS["cholesky_solve"].plain(*shape, 1, torch.float32, META, False) for shape in shapes]
@@ -156,7 +156,7 @@ def listing(program, *_):
     launched.update(map(variant_of, program.launches))
     return lambda inputs, out: (out, *[torch.zeros(3, dtype=torch.int32)] * (len(program.results) - 1))
 runners.native_runner = listing
-with selection.assuming(Setup(H100)):
+with assuming(Setup(H100)):
     for n, columns in ((5, 2), (30, 1), (100, 50), (801, 801)):
         A, B = torch.empty(3, n, n), torch.empty(3, n, columns)
         torch.linalg.cholesky_ex(A), torch.cholesky_solve(B, A.mT), torch.cholesky_inverse(A.mT)

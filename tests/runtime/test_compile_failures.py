@@ -20,11 +20,10 @@ from triton.runtime.errors import PTXASError
 import dispatch
 from dispatch.planning import selection
 from dispatch.runtime import attempts, compiler, runners, toolchain
-from dispatch.runtime.attempts import Once
+from dispatch.runtime.attempts import Once, one_line
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.causes import one_line
 from dispatch.tiers.configs import Setup
-from tests.support import GPU, installed
+from tests.support import GPU, assuming, installed
 
 H100 = Capabilities("cuda", "sm_90", triton=(3, 6))
 LONG_ENOUGH = 120  # seconds after which a thread is taken to be stuck
@@ -76,7 +75,7 @@ def machine(monkeypatch, fresh_caches):
         monkeypatch.setattr(module, name, Once())
     if triton.knobs.runtime.interpret:  # then a portable kernel is not a thing that can be compiled
         monkeypatch.setattr(compiler, "variant_of", as_if_compilable(compiler.variant_of))
-    with selection.assuming(Setup(H100)), warnings.catch_warnings(record=True) as machine.warnings:
+    with assuming(Setup(H100)), warnings.catch_warnings(record=True) as machine.warnings:
         warnings.simplefilter("always")
         yield machine
 

@@ -7,9 +7,8 @@ import subprocess
 import pytest
 
 from dispatch.runtime import toolchain
-from dispatch.runtime.attempts import Once
+from dispatch.runtime.attempts import Once, may_pass, one_line
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.causes import may_pass, one_line
 from tests.runtime.test_compile_failures import DISK_FULL, H100, ptxas_error
 from tests.support import python
 
@@ -39,10 +38,10 @@ def test_a_gpu_newer_than_triton_falls_back_with_the_cause():
 import json, torch, dispatch
 from dispatch.runtime import capabilities, toolchain
 from dispatch.cli import command_line, survey
-from dispatch.planning import selection
 from dispatch.tiers.configs import Setup
+from tests.support import assuming
 toolchain.check_driver = lambda: None
-with selection.assuming(Setup(capabilities.of_arch("sm_129"))):
+with assuming(Setup(capabilities.of_arch("sm_129"))):
     roots = [dispatch.cholesky(4 * torch.eye(n))[0, 0].item() for n in (20, 200)]
 print(json.dumps([roots, dispatch.last_record().tier, dispatch.last_record().refusals]))
 command_line.everyday = survey.one_of_each
@@ -74,7 +73,7 @@ def test_a_gpu_that_triton_knows_passes_its_trial(monkeypatch):
 def test_the_architectures_that_get_no_trial_would_pass_it():
     code = """
 from dispatch.runtime import capabilities, compiler, toolchain, trial_compile
-from dispatch.runtime.view import View
+from dispatch.runtime.program import View
 import torch
 X = View.empty([1], torch.float16, torch.device("meta"))
 variant = compiler.variant_of((trial_compile.sum_of_product, 1, {"X": X}))
@@ -93,7 +92,7 @@ from dispatch.cli import survey
 device = capabilities.of_arch("sm_80")
 real = compiler.variant_of
 compiler.variant_of = lambda launch: real(launch)._replace(options=(("ptx_options", "--no-such-option"),))
-print(survey.compile_job(survey.CheckJob(device, survey.Kind("dot", torch.float32, "fp16")))["error"])
+print(survey.compile_job(survey.Job(device, survey.Kind("dot", torch.float32, "fp16")))["error"])
 """
     result = python("-c", code)
     assert result.stdout == "PTXASError: ptxas fatal : Unknown option '-no-such-option'\n", result.stderr

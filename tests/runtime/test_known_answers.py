@@ -14,7 +14,6 @@ import dispatch
 from dispatch.call import Sample
 from dispatch.cli import probe, survey
 from dispatch.ops.factor import FACTOR, plain_factor
-from dispatch.planning import selection
 from dispatch.runtime import capabilities, runners
 from dispatch.runtime.attempts import Once, TierFailure
 from dispatch.runtime.capabilities import Capabilities
@@ -22,7 +21,7 @@ from dispatch.tiers import known_answers
 from dispatch.tiers.configs import Setup
 from dispatch.tiers.known_answers import KINDS, Kind, kinds_to_check
 from tests.harness import gluon_on_cpu
-from tests.support import DEVICE, GPU, SM, architectures, assert_factor, needs_gpu, python, spd
+from tests.support import DEVICE, GPU, SM, architectures, assert_factor, assuming, needs_gpu, python, spd
 from tools import matrices
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -143,7 +142,7 @@ def survey_kinds(*architectures):
     report = {"multiplying": sorted(kernel.__name__ for kernel in kernels if multiplies(kernel, set()))}
     for arch in architectures:
         device = replace(capabilities.of_arch(arch), triton=UNTRIED.triton)
-        report[arch] = {name_of(kind): survey.compile_job(survey.CheckJob(device, kind)) for kind in kinds_for(device)}
+        report[arch] = {name_of(kind): survey.compile_job(survey.Job(device, kind)) for kind in kinds_for(device)}
     print(json.dumps(report))
 
 
@@ -177,7 +176,7 @@ def checks(monkeypatch, fresh_caches):
 
 @pytest.fixture
 def cpu_as_gpu():
-    with selection.assuming(Setup(UNTRIED)):
+    with assuming(Setup(UNTRIED)):
         yield
 
 

@@ -14,8 +14,7 @@ from dispatch.planning import plans
 from dispatch.runtime import compiler, runners, toolchain
 from dispatch.runtime.attempts import Once
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.program import Program, is_descriptor, scratch_of
-from dispatch.runtime.view import View
+from dispatch.runtime.program import Program, View, is_descriptor, scratch_of
 from dispatch.tiers.configs import Setup
 from tests.support import narrow, python
 

@@ -26,8 +26,7 @@ from triton.runtime.jit import mangle_type
 from dispatch.cli import survey
 from dispatch.runtime import capabilities, compiler, runners
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.program import RESERVED, is_descriptor, locator
-from dispatch.runtime.view import View
+from dispatch.runtime.program import RESERVED, View, is_descriptor, memory_map
 from tests.support import ROOT, python
 
 pytestmark = pytest.mark.xdist_group("toolchain")  # so that one process makes `seen`
@@ -138,8 +137,8 @@ def observe(program, device, library):
         return tensors[-1]
 
     def address(view):
-        index, distance = locator(program)[0](view)
-        return (*tensors, *inputs)[index].data_ptr() + distance
+        index, origin = memory_map(program)[0][view.memory]
+        return (*tensors, *inputs)[index].data_ptr() + origin + view.data_ptr()
 
     ctypes.c_void_p.in_dll(library, "report").value = ctypes.cast(report, ctypes.c_void_p).value
     triton.knobs.runtime.launch_enter_hook = lambda metadata: seen.update(hooked=True)
@@ -233,9 +232,9 @@ def test_the_launcher_of_3_7_is_not_bypassed_whatever_its_release_is_called():
     launcher.assert_called_once()
 
 
-@pytest.mark.parametrize("dtype", compiler.POINTER_TYPES, ids=str)
-def test_pointer_types_are_named_as_triton_names_them(dtype):
-    assert compiler.POINTER_TYPES[dtype] == mangle_type(torch.empty(1, dtype=dtype))
+@pytest.mark.parametrize("dtype, name", [(torch.float8_e4m3fn, "*fp8e4nv"), (torch.uint32, "*u32")], ids=str)
+def test_triton_takes_a_view_for_a_pointer(dtype, name):
+    assert mangle_type(View.empty([1], dtype, torch.device("meta"))) == name
 
 
 def instructions(seen, kernel):

@@ -28,9 +28,9 @@ def known_dot(
     tl.store(where, tile)
 
 
-def launch_dot(dtype: torch.dtype, arithmetic: str, size: int) -> Launch:
-    """On meta tensors. `arithmetic` is `tl.dot`'s precision, or "fp16" for the product of the quantized copy."""
-    operands, depth = (torch.float16, 64) if arithmetic == "fp16" else (dtype, 128 // dtype.itemsize)
-    left, right = (torch.empty(size, depth, dtype=operands, device="meta") for _ in range(2))
-    matrices = dict(LEFT=left, RIGHT=right, TOTAL=torch.empty(size, size, dtype=dtype, device="meta"))
+def launch_dot(like: torch.Tensor, arithmetic: str, size: int) -> Launch:
+    """`arithmetic` is `tl.dot`'s precision, or "fp16" for the product of the quantized copy."""
+    operands, depth = (torch.float16, 64) if arithmetic == "fp16" else (like.dtype, 128 // like.dtype.itemsize)
+    left, right = (like.new_empty(size, depth, dtype=operands) for _ in range(2))
+    matrices = dict(LEFT=left, RIGHT=right, TOTAL=like.new_empty(size, size))
     return known_dot, 1, matrices | dict(SIZE=size, DEPTH=depth, ARITHMETIC=arithmetic, num_warps=size // 16)
