@@ -18,6 +18,7 @@ from dispatch.runtime.attempts import TierFailure, is_due
 from dispatch.tiers import TierUnavailable
 
 OLDEST_TRITON = (3, 6)
+IF_COMPILED = "if compiled"  # in place of a pinned tier: the first that can run, but without waiting for the compiler
 CACHES: list[Any] = []  # of plans
 ASSUMED: list[Setup] = []  # the last one takes the place of every device's own, in all threads. For tests
 
@@ -100,6 +101,8 @@ def select(call: Call, setup: Setup | None = None) -> Plan:
     """The plan of the first route that can run."""
     call.results()  # refuses bad arguments
     setup = setup or setup_for(call.matrix.device)
+    if call.tier == IF_COMPILED:
+        call, setup = call._replace(tier=None), setup._replace(waits=False)
     device = setup.device
     refusals: list[Refusal] = []
     retry_at = math.inf

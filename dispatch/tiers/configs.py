@@ -120,6 +120,7 @@ class Setup(NamedTuple):
     device: Capabilities
     configs: tuple[Any, ...] = ()  # each takes the place of the tuned or default one of its class
     emulated: bool = False  # whether something other than Triton's interpreter takes over ordinary launches
+    waits: bool = True  # for the compiler
 
     def given(self, kind: type[Numbers]) -> Numbers | None:
         return next((config for config in self.configs if isinstance(config, kind)), None)

@@ -1,0 +1,139 @@
+"""`install` and `uninstall`: put this library behind torch's own CUDA operators.
+
+The replacements sit below autograd, `vmap` and autocast, so torch's own rules for those still hold, and compiled
+code reaches them too. `derivatives` has what is added in autograd's own layer, and `plans` finds the plans.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dispatch import records
+from dispatch.bridge.failures import check_info
+from dispatch.bridge.tensors import are_final as are_final
+from dispatch.bridge.tensors import deliver as deliver
+from dispatch.bridge.tensors import has_tangent as has_tangent
+from dispatch.bridge.tensors import is_plain as is_plain
+from dispatch.bridge.tensors import may_overlap_itself as may_overlap_itself
+from dispatch.bridge.tensors import overlap as overlap
+from dispatch.bridge.tensors import takes_result as takes_result
+from dispatch.call import Call as Call
+from dispatch.call import Inputs, Op
+from dispatch.call import Plan as Plan
+from dispatch.call import Results as Results
+from dispatch.call import Runner as Runner
+from dispatch.drop_in.derivatives import replace_derivatives
+from dispatch.drop_in.plans import installed_tier, plan_for, plan_for_outs
+from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
+from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
+from dispatch.ops.factor import FACTOR
+from dispatch.ops.factor_into import plan_into as plan_into
+from dispatch.ops.solve_triangular import SOLVE_TRIANGULAR
+from dispatch.planning import execution as execution
+from dispatch.planning.execution import cached as cached
+from dispatch.planning.execution import describe
+from dispatch.planning.selection import retry_if_due
+from dispatch.planning.selection import select as select
+from dispatch.runtime.internals import unregister
+from dispatch.runtime.program import ALIGNMENT as ALIGNMENT
+from dispatch.runtime.program import View as View
+from dispatch.runtime.runners import only_launches as only_launches
+from dispatch.tiers import pinned_tier as pinned_tier
+from dispatch.tiers.torch_tier import torchs_own
+
+Request = tuple[Op, Inputs, tuple[Any, ...]] | None  # as `execution.run` takes them; None to leave the call to torch
+
+_library: torch.library.Library | None = None
+_lock = threading.Lock()
+
+
+def install() -> None:
+    """Route `torch.linalg.cholesky`, `cholesky_ex` and `solve_triangular`, `torch.cholesky_solve` and
+    `torch.cholesky_inverse` on CUDA tensors to this library, in the whole process. A second call does nothing.
+    """
+    global _library
+    with _lock:
+        if _library is None and torch.backends.cuda.is_built():
+            _library = replace_operators("CUDA")
+
+
+def uninstall() -> None:
+    """Give torch its own kernels back. Does nothing if they were not replaced."""
+    global _library
+    with _lock:
+        if _library is not None:
+            unregister(_library)
+            _library = None
+
+
+def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Request:
+    return FACTOR, (A, None), ("cholesky_ex", upper, "full", installed_tier())
+
+
+def solve_triangular(T: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Request:
+    if T.is_neg() or B.is_neg():  # this operator alone is handed lazily negated views
+        return None
+    return SOLVE_TRIANGULAR, (T, B), (upper, left, unitriangular, installed_tier())
+
+
+def cholesky_solve(B: Tensor, L: Tensor, upper: bool = False) -> Request:
+    return CHOLESKY_SOLVE, (L, B), (upper, installed_tier())
+
+
+def cholesky_inverse(L: Tensor, upper: bool = False) -> Request:
+    return CHOLESKY_INVERSE, (L,), (upper, installed_tier())
+
+
+# Each operator, the function that reads its arguments, and its `out` arguments, whose first names their overload.
+OPERATORS: list[tuple[str, Callable[..., Request], tuple[str, ...]]] = [
+    ("linalg_cholesky_ex", cholesky_ex, ("L", "info")),  # `linalg_cholesky` ends here, with an empty `info` for `out`
+    ("linalg_solve_triangular", solve_triangular, ("out",)),
+    ("cholesky_solve", cholesky_solve, ("out",)),
+    ("cholesky_inverse", cholesky_inverse, ("out",)),
+]
+
+
+def replace_operators(dispatch_key: str) -> torch.library.Library:
+    """They stay replaced as long as the library lives."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")  # which is the purpose
+        for operator, read, outs in OPERATORS:
+            for name, out_names in (operator, ()), (f"{operator}.{outs[0]}", outs):
+                kernel = replacement(torch.library.get_kernel(f"aten::{name}", dispatch_key), read, out_names, name)
+                library.impl(name, kernel, dispatch_key, with_keyset=True)
+        replace_derivatives(library, dispatch_key)
+    return library
+
+
+def replacement(original: Any, read: Callable[..., Request], out_names: tuple[str, ...], name: str) -> Any:
+    wraps = name == "cholesky_solve.out"  # torch's own calls `cholesky_solve`, and copies the result
+
+    def kernel(keyset: torch.DispatchKeySet, *arguments: Any, **options: Any) -> Any:
+        outs = {each: options.pop(each) for each in out_names} if out_names else {}
+        plan = None
+        if request := None if torchs_own.active else read(*arguments, **options):
+            op, inputs, ours = request
+            if outs:
+                plan = plan_for_outs(op, inputs, ours, wraps, *outs.values())
+            else:
+                plan = plan_for(op, ours, None, *map(describe, inputs))
+        if plan is None and wraps:  # torch deals with `out`, and the solve itself still runs here
+            return original.call_boxed(keyset, *arguments, **options, **outs)
+        if plan is None or plan.record.tier == "torch":
+            if plan is not None:
+                records.write(plan.record)
+                retry_if_due(plan.run)  # as the plan's runner would have
+            return torchs_own(original.call_boxed, keyset, *arguments, **options, **outs)
+
+        results = plan.run(inputs, *outs.values())
+        records.write(plan.record)
+        if options.get("check_errors"):
+            check_info("cholesky_ex", results[1])
+        return results if len(results) > 1 else results[0]
+
+    return kernel
