@@ -14,35 +14,16 @@ from torch import Tensor
 
 from dispatch import records
 from dispatch.bridge.failures import check_info
-from dispatch.bridge.tensors import are_final as are_final
-from dispatch.bridge.tensors import deliver as deliver
-from dispatch.bridge.tensors import has_tangent as has_tangent
-from dispatch.bridge.tensors import is_plain as is_plain
-from dispatch.bridge.tensors import may_overlap_itself as may_overlap_itself
-from dispatch.bridge.tensors import overlap as overlap
-from dispatch.bridge.tensors import takes_result as takes_result
-from dispatch.call import Call as Call
 from dispatch.call import Inputs, Op
-from dispatch.call import Plan as Plan
-from dispatch.call import Results as Results
-from dispatch.call import Runner as Runner
 from dispatch.drop_in.derivatives import replace_derivatives
 from dispatch.drop_in.plans import installed_tier, plan_for, plan_for_outs
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
 from dispatch.ops.factor import FACTOR
-from dispatch.ops.factor_into import plan_into as plan_into
 from dispatch.ops.solve_triangular import SOLVE_TRIANGULAR
-from dispatch.planning import execution as execution
-from dispatch.planning.execution import cached as cached
 from dispatch.planning.execution import describe
 from dispatch.planning.selection import retry_if_due
-from dispatch.planning.selection import select as select
 from dispatch.runtime.internals import unregister
-from dispatch.runtime.program import ALIGNMENT as ALIGNMENT
-from dispatch.runtime.program import View as View
-from dispatch.runtime.runners import only_launches as only_launches
-from dispatch.tiers import pinned_tier as pinned_tier
 from dispatch.tiers.torch_tier import torchs_own
 
 Request = tuple[Op, Inputs, tuple[Any, ...]] | None  # as `execution.run` takes them; None to leave the call to torch
