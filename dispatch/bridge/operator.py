@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from dispatch import records
-from dispatch.bridge.sharded import is_sharded, shardwise
-from dispatch.bridge.tensors import deliver, has_tangent, is_plain, is_tracked, takes_result
+from dispatch.bridge.sharded import is_sharded, operands_of, shardwise
+from dispatch.bridge.tensors import are_final, deliver, has_tangent, is_plain, is_tracked, takes_result
 from dispatch.call import Inputs, Op
-from dispatch.planning.checks import check_out, check_tensor, check_untracked
+from dispatch.planning.checks import check_out, check_sizes, check_tensor, check_untracked
 from dispatch.planning.execution import plan, run
 from dispatch.runtime.internals import below_autograd, forward_mode, increment_version
 
@@ -33,6 +33,8 @@ class Operator(Op):
 
     `pull_back` gets that result's gradient, and `push_forward` the operands' tangents, after what `keep` returned,
     the options and the tier. They return the operands' gradients and the result's tangent.
+
+    A last operand of rank 0 is the sizes of a ragged batch. It is None, or has exactly the first operand's batch shape.
     """
 
     schema: str  # saved graphs name it, so it never changes
@@ -46,6 +48,7 @@ class Operator(Op):
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
         name = LIBRARY.define(self.schema, tags=tags + [torch.Tag.cudagraph_unsafe] * self.synchronises)
         self.operator, self.count = getattr(torch.ops.gluon_cholesky, name).default, len(self.operands)
+        self.takes_sizes = self.ranks[self.count - 1] == 0
         hooks = "forward", "setup_context", "backward", "jvp", "vmap"
         methods = {hook: staticmethod(getattr(self, hook)) for hook in hooks}
         self.function: Any = type(type(self).__name__, (torch.autograd.Function,), methods)
@@ -58,8 +61,10 @@ class Operator(Op):
         LIBRARY.impl(name, self.under_transform, "FuncTorchDynamicLayerFrontMode")
         torch.library.register_fake(self.operator, self.fake, lib=LIBRARY)
 
-    def for_user(self, inputs: tuple[Tensor, ...], options: tuple[Any, ...], out: Tensor | None = None) -> Any:
+    def for_user(self, inputs: Inputs, options: tuple[Any, ...], out: Tensor | None = None) -> Any:
         """The body of a public function. Handles what only a user brings: a wrong type, a DTensor, `out`."""
+        if self.takes_sizes:
+            return self.for_user_with_sizes(inputs, options)
         name = self.name
         for operand, tensor in zip(self.operands, inputs):  # noqa: B905, as a keyword would slow every call
             check_tensor(name, operand, tensor)
@@ -75,11 +80,26 @@ class Operator(Op):
                 records.write(record)
                 return out
             return deliver(self.for_user(inputs, options), out)
-        if not (is_sharded(inputs[0]) or is_sharded(inputs[-1])):
-            return self.shortest_way(inputs, options)
+        if is_sharded(inputs[0]) or is_sharded(inputs[-1]):
+            return self.on_shards(inputs, options)
+        return self.shortest_way(inputs, options)
+
+    def for_user_with_sizes(self, inputs: Inputs, options: tuple[Any, ...]) -> Any:
+        """`for_user` of an operator that `takes_sizes`, and no `out`. The sizes go on as int64."""
+        (name, _), (*tensors, sizes) = self.labels(*options), inputs
+        for operand, tensor in zip(self.operands, tensors):  # noqa: B905
+            check_tensor(name, operand, tensor)
+        if sizes is not None:
+            check_tensor(name, self.operands[-1], sizes)
+            check_sizes(name, sizes, tensors[0])
+            # The caller may refill them before the backward pass.
+            inputs = *tensors, sizes.to(torch.int64, copy=not are_final(*inputs))
+        return self.on_shards(inputs, options) if any(map(is_sharded, inputs)) else self.shortest_way(inputs, options)
+
+    def on_shards(self, inputs: Inputs, options: tuple[Any, ...]) -> Any:
         self.shapes(*inputs, *options)
-        name, _ = self.labels(*options)
-        return shardwise(name, lambda *shards: self(*shards, *options), dict(zip(self.operands, inputs, strict=True)))
+        (name, _), absent = self.labels(*options), [None] * (inputs[-1] is None)
+        return shardwise(name, lambda *shards: self(*shards, *absent, *options), operands_of(self, inputs))
 
     def __call__(self, *arguments: Any) -> Any:
         return self.shortest_way(arguments[: self.count], arguments[self.count :])
@@ -151,17 +171,22 @@ class Operator(Op):
 
     def vmap(self, info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
         """The mapped dimension becomes the first of the batch. Later results have the first operand's batch."""
-        pairs = list(zip(arguments[: self.count], in_dims, strict=False))
-        rank = max(tensor.dim() - (dim is not None) for tensor, dim in pairs if tensor is not None)
+        inputs, dims = list(arguments[: self.count]), list(in_dims[: self.count])
+        if self.takes_sizes and inputs[-1] is not None and (dims[0] is None) != (dims[-1] is None):
+            unmapped = 0 if dims[0] is None else -1  # sizes do not broadcast
+            inputs[unmapped], dims[unmapped] = inputs[unmapped].expand(info.batch_size, *inputs[unmapped].shape), 0
+        depths = [  # how many batch dimensions each has, besides the mapped one
+            0 if tensor is None else tensor.dim() - rank - (dim is not None)
+            for tensor, rank, dim in zip(inputs, self.ranks, dims, strict=False)
+        ]
+        paddings = [max(depths) - depth for depth in depths]
         operands = [
-            tensor if dim is None else tensor.movedim(dim, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
-            for tensor, dim in pairs
+            tensor if dim is None else tensor.movedim(dim, 0)[(slice(None), *[None] * padding)]
+            for tensor, dim, padding in zip(inputs, dims, paddings, strict=True)
         ]
         results = self.operator(*operands, *arguments[self.count :])
         if not isinstance(results, tuple):
             return results, 0
-        if in_dims[0] is None:
+        if dims[0] is None:
             return results, (0, *[None] * (len(results) - 1))
-        padding = rank + 1 - arguments[0].dim()
-        later = [each.flatten(0, padding) for each in results[1:]]
-        return (results[0], *later), (0,) * len(results)
+        return (results[0], *(each.flatten(0, paddings[0]) for each in results[1:])), (0,) * len(results)

@@ -1,15 +1,24 @@
 """A DTensor that is sharded over its batch: each rank works on its own members, and no matrix travels."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import distributed as dist  # its `tensor` is slow to import, and is there once a DTensor is
 
 from dispatch.bridge.tensors import ORDINARY
+from dispatch.call import Inputs, Op
 
-Operands = dict[str, Any]  # DTensors, by the names that the caller knows
 SECOND_DERIVATIVES = torch.torch_version.TorchVersion(torch.__version__) >= "2.13"
+
+
+class Operand(NamedTuple):
+    name: str  # as the caller knows it
+    tensor: Any  # a DTensor, unless the caller has made a mistake
+    batch: torch.Size
+
+
+Operands = list[Operand]
 
 
 def is_sharded(tensor: object) -> bool:
@@ -17,21 +26,27 @@ def is_sharded(tensor: object) -> bool:
     return type(tensor) not in ORDINARY and hasattr(tensor, "device_mesh")
 
 
-def batch_of(name: str, tensor: torch.Tensor) -> torch.Size:
-    return tensor.shape if name == "sizes" else tensor.shape[:-2]
+def operands_of(op: Op, inputs: Inputs) -> Operands:
+    """Those that are not None."""
+    return [
+        Operand(name, tensor, tensor.shape[: tensor.dim() - rank])
+        for name, tensor, rank in zip(op.operands, inputs, op.ranks, strict=False)
+        if tensor is not None
+    ]
 
 
 def split_dims(op: str, operands: Operands) -> list[int | None]:
     """For each dimension of the mesh, the batch dimension that it splits, counted from the batch's end."""
-    mesh = next(tensor.device_mesh for tensor in operands.values() if is_sharded(tensor))
+    mesh = next(tensor.device_mesh for _, tensor, _ in operands if is_sharded(tensor))
     splits: list[int | None] = [None] * mesh.ndim
-    for name, tensor in operands.items():
+    for name, tensor, batch in operands:
         if not is_sharded(tensor) or tensor.device_mesh != mesh:
+            names = " and ".join(each.name for each in operands)
             raise RuntimeError(
-                f"{op}: {' and '.join(operands)} must be DTensors on one device mesh, but {name} is not. "
+                f"{op}: {names} must be DTensors on one device mesh, but {name} is not. "
                 "Wrap it with distribute_tensor or DTensor.from_local."
             )
-        rank = len(batch_of(name, tensor))
+        rank = len(batch)
         for axis, placement in enumerate(tensor.placements):
             if placement.is_replicate():
                 continue
@@ -47,7 +62,7 @@ def split_dims(op: str, operands: Operands) -> list[int | None]:
 
 
 def mismatch(op: str, operands: Operands) -> RuntimeError:
-    found = " and ".join(f"{name} of {tuple(each.shape)} as {each.placements}" for name, each in operands.items())
+    found = " and ".join(f"{name} of {tuple(each.shape)} as {each.placements}" for name, each, _ in operands)
     return RuntimeError(f"{op}: members that belong together are on different ranks: {found}. Redistribute one.")
 
 
@@ -63,10 +78,9 @@ def placements_for(batch: torch.Size, whole: torch.Size, splits: list[int | None
 def local_shards(op: str, operands: Operands) -> list[torch.Tensor]:
     """A replicated operand is cut like the others, or used whole if it is broadcast. Neither needs communication."""
     splits = split_dims(op, operands)
-    whole = torch.broadcast_shapes(*[batch_of(name, tensor) for name, tensor in operands.items()])
+    whole = torch.broadcast_shapes(*[each.batch for each in operands])
     shards = []
-    for name, tensor in operands.items():
-        batch = batch_of(name, tensor)
+    for _, tensor, batch in operands:
         wanted = placements_for(batch, whole, splits, dist.tensor.Replicate())
         pairs = zip(tensor.placements, wanted, strict=True)
         if any(now != then and (now.is_shard() or then in tensor.placements) for now, then in pairs):
@@ -89,8 +103,8 @@ def refuse_second_derivative(gradient: torch.Tensor) -> None:
 def shardwise(op: str, function: Callable[..., Any], operands: Operands) -> Any:
     """The function's first result has the broadcast batch. Any others have the first operand's."""
     results, splits = function(*local_shards(op, operands)), split_dims(op, operands)
-    batches = [batch_of(name, tensor) for name, tensor in operands.items()]
-    whole, mesh = torch.broadcast_shapes(*batches), next(iter(operands.values())).device_mesh
+    batches = [each.batch for each in operands]
+    whole, mesh = torch.broadcast_shapes(*batches), operands[0].tensor.device_mesh
     wrapped = []
     for index, local in enumerate(results if isinstance(results, tuple) else (results,)):
         batch = batches[0] if index else whole

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dispatch.bridge.failures import raise_failures
-from dispatch.bridge.sharded import is_sharded, local_shards, shardwise
+from dispatch.bridge.sharded import is_sharded, local_shards, operands_of
 from dispatch.bridge.tensors import deliver, is_plain, is_tracked
 from dispatch.call import Place, Record, Results, Sizes
 from dispatch.ops.factor import FACTOR, Factor, Options
@@ -86,7 +86,7 @@ def explain(
     """The record that `cholesky` would write. Compiles its kernels, but launches nothing and records nothing."""
     options = _checked("cholesky", A, upper, out, tier, precision, sizes)
     if is_sharded(A):
-        A = local_shards("cholesky", {"A": A})[0]
+        A = local_shards("cholesky", operands_of(FACTOR, (A, None)))[0]
     if not is_plain(A):  # it has no address, so take an aligned one
         ragged = None if sizes is None else (A.shape[:-2], contiguous_strides(A.shape[:-2]), torch.int64, A.device, 0)
         return plan_for(FACTOR, options, None, (A.shape, A.stride(), A.dtype, A.device, 0), ragged).record
@@ -136,7 +136,6 @@ def _factor(A: Tensor, sizes: Sizes, out: Place, out_info: Place, options: Optio
 
 def _by_operator(operation: Factor, A: Tensor, sizes: Sizes, options: Options) -> Results:
     if is_sharded(A) or is_sharded(sizes):
-        operands = {"A": A} if sizes is None else {"A": A, "sizes": sizes}
-        return shardwise(options[0], lambda A, sizes=None: _by_operator(operation, A, sizes, options), operands)
+        return operation.for_user((A, sizes), options)
     # The caller may refill `sizes` before the backward pass.
     return operation(A, None if sizes is None else sizes.to(torch.int64, copy=True), *options)

@@ -93,16 +93,6 @@ class Factor(Operator):
         dL = without_padding(times(L, (inner.tril() + inner.tril(-1)) / 2, tier), sizes)
         return dL.mH if upper else dL
 
-    def vmap(self, info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
-        """`sizes` does not broadcast."""
-
-        def batched(tensor: Tensor, dim: int | None) -> Tensor:
-            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-
-        A, sizes, *options = arguments
-        sizes = None if sizes is None else batched(sizes, in_dims[1])
-        return self(batched(A, in_dims[0]), sizes, *options), (0, 0)
-
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
         """Each kernel and tile size: at full precision, with `sizes`, and reduced."""
         changes: list[dict[str, int]] = [{"hopper_depth": 1000}, {}, {"tall_depth": 1}, {"block_area": 0}]
