@@ -14,8 +14,8 @@ from torch import Tensor
 
 from dispatch.bridge.operator import Operator
 from dispatch.bridge.tensors import is_tracked
-from dispatch.call import Call, Inputs, Plan, Record, Results
-from dispatch.ops.factor import FACTOR
+from dispatch.call import Call, Inputs, Plan, Record, Results, Sizes
+from dispatch.ops.factor import FACTOR, within
 from dispatch.planning.execution import plan, run
 from dispatch.planning.folding import without_repeats
 from dispatch.planning.plans import direct_plan, make_plan
@@ -40,9 +40,7 @@ class Definite(Operator):
     def plan(self, record: Record, call: Call, setup: Setup) -> Plan:
         if record.tier != "torch" and call.results()[0].numel() > 0 and 0 < call.n <= LARGEST_FUSED:
             return direct_plan(record, call, setup)
-        factor = Call(FACTOR, (call.matrix, None), (record.op, False, "full"), record.tier)
-        ran, factor_A = make_plan(record.tier, factor, setup)
-        return self.after_factor(Plan(replace(record, kernels=ran.kernels, config=ran.config), factor_A), call, setup)
+        return self.after_factor(factor_plan(record, call.matrix, None, setup), call, setup)
 
     def keeps_factor(self, A: Tensor, *_: Any) -> bool:
         """Reads no values or strides, so that a tracer can ask too."""
@@ -64,6 +62,28 @@ class Definite(Operator):
 
     def fake(self, A: Tensor, *rest: Any) -> Results:
         return *super().fake(A, *rest), A.new_empty(A.shape if self.keeps_factor(A, *rest) else (*A.shape[:-2], 0, 0))
+
+
+class Ragged(Operator):
+    """The same with `sizes`. It always stores and returns the factor, whose padding is the identity.
+
+    Its derivatives are those without `sizes`, between masks: NaN in the padding stays out, and a member that failed
+    leaves none there.
+    """
+
+    factors = True
+
+
+def factor_plan(record: Record, A: Tensor, sizes: Sizes, setup: Setup) -> Plan:
+    """The factorization's, with the record of the call that needs it."""
+    ran, factor = make_plan(record.tier, Call(FACTOR, (A, sizes), (record.op, False, "full"), record.tier), setup)
+    return Plan(replace(record, kernels=ran.kernels, config=ran.config), factor)
+
+
+def padded(A: Tensor, L: Tensor, sizes: Tensor) -> Tensor:
+    """A with the identity for its padding, if a derivative will read it at all."""
+    n = A.shape[-1]
+    return A if serves(L, A) else A.where(within(sizes, n), torch.eye(n, dtype=A.dtype, device=A.device))
 
 
 def is_kept_by_refined_solve(A: Tensor, solution: Sequence[int]) -> bool:

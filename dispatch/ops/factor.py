@@ -157,9 +157,14 @@ def is_bad(sizes: Tensor, n: int) -> Tensor:
     return ((wide := sizes.long()) < 0) | (wide > n)  # a narrower type may not hold n
 
 
+def rows_within(sizes: Tensor, n: int) -> Tensor:
+    """Which rows, of shape (..., n), belong to their member. None do if its size is bad. Does not synchronise."""
+    return torch.arange(n, device=sizes.device) < sizes.long().masked_fill(is_bad(sizes, n), 0)[..., None]
+
+
 def within(sizes: Tensor, n: int) -> Tensor:
-    """Which entries, of shape (..., n, n), belong to their member. None do if its size is bad. Does not synchronise."""
-    rows = torch.arange(n, device=sizes.device) < sizes.long().masked_fill(is_bad(sizes, n), 0)[..., None]
+    """The same for entries, of shape (..., n, n)."""
+    rows = rows_within(sizes, n)
     return rows[..., :, None] & rows[..., None, :]
 
 

@@ -1,28 +1,57 @@
 """`logdet`: one launch for a small A, and otherwise the factorization and a sum over its diagonal."""
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dispatch.bridge.failures import raise_failures
-from dispatch.bridge.operator import Shape
+from dispatch.bridge.operator import Shape, Tangent
 from dispatch.bridge.tensors import are_final, is_plain
-from dispatch.call import Call, Inputs, Launch, Plan, Primitives, Results, Runner, Shapes
+from dispatch.call import Call, Inputs, Launch, Plan, Primitives, Record, Results, Runner, Setup, Shapes
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
-from dispatch.ops.definite import Definite, serves
-from dispatch.ops.factor import FACTOR
-from dispatch.planning.checks import check_matrices
+from dispatch.ops.definite import Definite, Ragged, factor_plan, padded, serves
+from dispatch.ops.factor import FACTOR, without_padding
+from dispatch.planning.checks import check_flag, check_matrices
 from dispatch.planning.folding import without_repeats
 from dispatch.tiers import Tier, pinned_tier, torch_tier
 from dispatch.tiers.configs import LARGEST_FUSED
 
 
-def logdet(A: Tensor, *, tier: str | None = None) -> Tensor:
-    """log det A, for a positive-definite A, of which only the lower triangle is used. Raises as `solve` does."""
-    result, info, *_ = LOGDET.for_user((A,), (pinned_tier(tier),))
+class LogdetResult(NamedTuple):
+    result: Tensor
+    info: Tensor
+
+
+def logdet(A: Tensor, *, tier: str | None = None, sizes: Tensor | None = None) -> Tensor:
+    """log det A, for a positive-definite A, of which only the lower triangle is used. Raises as `solve` does.
+
+    With `sizes`, of the batch's shape, each matrix is just its leading rows and columns.
+    """
+    if sizes is None:
+        result, info, *_ = LOGDET.for_user((A,), (pinned_tier(tier),))
+    else:
+        result, info, _ = RAGGED_LOGDET.for_user((A, sizes), ("logdet", pinned_tier(tier)))
     raise_failures("logdet", info)
     return result
+
+
+def logdet_ex(
+    A: Tensor, *, check_errors: bool = False, tier: str | None = None, sizes: Tensor | None = None
+) -> LogdetResult:
+    """Like `logdet`, but returns `(result, info)` and does not synchronise unless `check_errors` is set.
+
+    `info` is that of `cholesky_ex(A, sizes=sizes)`.
+    """
+    check_flag("logdet_ex", "check_errors", check_errors)
+    if sizes is None:
+        result, info, *_ = LOGDET_EX.for_user((A,), (pinned_tier(tier),))
+    else:
+        result, info, _ = RAGGED_LOGDET.for_user((A, sizes), ("logdet_ex", pinned_tier(tier)))
+    if check_errors:
+        raise_failures("logdet_ex", info)
+    return LogdetResult(result, info)
 
 
 class LogDeterminant(Definite):
@@ -30,7 +59,7 @@ class LogDeterminant(Definite):
     schema = "logdet(Tensor A, str? tier) -> (Tensor, Tensor, Tensor)"
 
     def shapes(self, A: Tensor, *_: object) -> Shapes:
-        check_matrices(self.name, "A", A.shape, A.dtype)
+        check_matrices(self.labels()[0], "A", A.shape, A.dtype)
         return [(A.shape[:-2], A.dtype.to_real()), (A.shape[:-2], torch.int32)]
 
     def on_torch(self, A: Tensor) -> Results:
@@ -55,11 +84,47 @@ class LogDeterminant(Definite):
         yield from [self.plain(8, n, None, dtype, where)] * (n <= LARGEST_FUSED)
 
 
-LOGDET = LogDeterminant()
+class LogDeterminantEx(LogDeterminant):
+    """Only the name in its records and errors differs, which `logdet`'s schema has no argument for."""
+
+    schema = LogDeterminant.schema.replace("logdet", "logdet_ex")
+
+    def labels(self, *options: Any) -> tuple[str, str]:
+        return "logdet_ex", "full"
+
+
+class RaggedLogDeterminant(Ragged):
+    name, operands, ranks = "logdet", ("A", "sizes"), (2, 0, 0, 0, 2)
+    schema = "ragged_logdet(Tensor A, Tensor sizes, str op, str? tier) -> (Tensor, Tensor, Tensor)"
+
+    def labels(self, *options: Any) -> tuple[str, str]:
+        return options[0], "full"
+
+    def shapes(self, A: Tensor, sizes: Tensor, op: str, *_: object) -> Shapes:
+        check_matrices(op, "A", A.shape, A.dtype)
+        return [*LOGDET.shapes(A), (A.shape, A.dtype)]
+
+    def plan(self, record: Record, call: Call, setup: Setup) -> Plan:
+        return factor_plan(record, call.matrix, call.inputs[1], setup).wrapped_in(sum_of_logs)
+
+    def keep(self, A: Tensor, sizes: Tensor, result: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
+        return [A, sizes, L]
+
+    def pull_back(
+        self, A: Tensor, sizes: Tensor, L: Tensor, op: str, tier: Tier, G: Tensor, for_A: Shape, _: Shape
+    ) -> list[Tensor | None]:
+        return [without_padding(LOGDET.pull_back(padded(A, L, sizes), L, tier, G, for_A)[0], sizes), None]
+
+    def push_forward(self, A: Tensor, sizes: Tensor, L: Tensor, op: str, tier: Tier, dA: Tensor, _: Tangent) -> Tensor:
+        return LOGDET.push_forward(padded(A, L, sizes), L, tier, without_padding(dA, sizes))
+
+
+LOGDET, LOGDET_EX, RAGGED_LOGDET = LogDeterminant(), LogDeterminantEx(), RaggedLogDeterminant()
 
 
 def sum_of_logs(factor: Runner, inputs: Inputs) -> Results:
-    L, info = factor((*inputs, None))
+    """The inputs are A, and perhaps its sizes."""
+    L, info = factor((*inputs, None)[:2])
     half = L.diagonal(0, -2, -1).real.log().sum(-1)
     return half.add_(half), info, L  # `mul_(2)` would first make a tensor of the 2
 

@@ -19,10 +19,10 @@ from torch import Tensor
 
 from dispatch.bridge.failures import raise_failures
 from dispatch.bridge.operator import Shape, Tangent
-from dispatch.call import Call, Capabilities, Inputs, Launch, Op, Plan, Primitives, Results, Runner, Sample, Shapes
+from dispatch.call import Call, Inputs, Launch, Op, Plan, Primitives, Results, Runner, Sample, Shapes, Sizes
 from dispatch.ops import definite
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
-from dispatch.ops.factor import FACTOR
+from dispatch.ops.factor import FACTOR, rows_within, without_padding
 from dispatch.ops.product import summed_product, times
 from dispatch.planning.checks import check_flag, check_precision, check_system, check_tensor
 from dispatch.planning.execution import plan
@@ -30,6 +30,7 @@ from dispatch.planning.folding import without_repeats
 from dispatch.planning.plans import make_plan
 from dispatch.planning.selection import first_unmet, setup_for
 from dispatch.records import FrozenMapping, Record, combined, write
+from dispatch.runtime.capabilities import Capabilities
 from dispatch.runtime.program import has_one_batch_stride
 from dispatch.tiers import Tier, pinned_tier, torch_tier
 from dispatch.tiers.configs import LARGEST_FUSED, Setup, refinement_pays
@@ -46,33 +47,43 @@ class SolveResult(NamedTuple):
     info: Tensor
 
 
-def solve(A: Tensor, B: Tensor, *, tier: str | None = None, precision: str = "full") -> Tensor:
+def solve(
+    A: Tensor, B: Tensor, *, tier: str | None = None, precision: str = "full", sizes: Tensor | None = None
+) -> Tensor:
     """X with A X = B, for a positive-definite A, of which only the lower triangle is used.
 
     As in `torch.linalg.solve`, B is a batch of vectors if its shape is (n,) or A.shape[:-1], and otherwise of matrices.
     Raises `torch.linalg.LinAlgError` as `cholesky` does, and synchronises to find that out.
 
     `precision="fast"` is as accurate. It refines from a cheaper factor, where that takes less time.
+
+    With `sizes`, of A's batch shape, each member is just the leading rows and columns of its A, and as many rows of its
+    B. The rest of its X is zero.
     """
-    return _solve("solve", A, B, precision, tier, check_errors=True).result
+    return _solve("solve", A, B, sizes, precision, tier, check_errors=True).result
 
 
-def solve_ex(A: Tensor, B: Tensor, *, check_errors: bool = False, tier: str | None = None) -> SolveResult:
+def solve_ex(
+    A: Tensor, B: Tensor, *, check_errors: bool = False, tier: str | None = None, sizes: Tensor | None = None
+) -> SolveResult:
     """Like `solve`, but returns `(result, info)` and does not synchronise unless `check_errors` is set.
 
-    `info` is that of `cholesky_ex(A)`.
+    `info` is that of `cholesky_ex(A, sizes=sizes)`.
     """
     check_flag("solve_ex", "check_errors", check_errors)
-    return _solve("solve_ex", A, B, "full", tier, check_errors)
+    return _solve("solve_ex", A, B, sizes, "full", tier, check_errors)
 
 
-def _solve(op: str, A: Tensor, B: Tensor, precision: str, tier: Tier, check_errors: bool) -> SolveResult:
+def _solve(op: str, A: Tensor, B: Tensor, sizes: Sizes, precision: str, tier: Tier, check_errors: bool) -> SolveResult:
     check_tensor(op, "A", A)
     check_tensor(op, "B", B)
     check_precision(op, precision, A.dtype)
     vectors = B.dim() == 1 or (B.dim() == A.dim() - 1 and B.shape == A.shape[:-1])
-    operation = SOLVE if precision == "full" else REFINED_SOLVE
-    X, info, *_ = operation.for_user((A, B.unsqueeze(-1) if vectors else B), (op, pinned_tier(tier)))
+    B = B.unsqueeze(-1) if vectors else B
+    if sizes is None:
+        X, info, *_ = (SOLVE if precision == "full" else REFINED_SOLVE).for_user((A, B), (op, pinned_tier(tier)))
+    else:
+        X, info, _ = RAGGED_SOLVE.for_user((A, B, sizes), (op, precision, pinned_tier(tier)))
     if check_errors:
         raise_failures(op, info)
     return SolveResult(X.squeeze(-1) if vectors else X, info)
@@ -97,12 +108,7 @@ class Solve(definite.Definite):
         yield tier.fused(A, B, X, info)  # members that share one A all write the same `info`
 
     def after_factor(self, factor: Plan, call: Call, setup: Setup) -> Plan:
-        (A, B), record = call.inputs, factor.record
-        rest = Call(CHOLESKY_SOLVE, (A.new_empty(A.shape), B), (False,), call.tier)
-        solve = make_plan("torch" if first_unmet(record.tier, rest, setup.device) else record.tier, rest, setup)
-        config = FrozenMapping(**{**record.config, **solve.record.config})
-        record = replace(record, kernels=record.kernels + solve.record.kernels, config=config)
-        return Plan(record, solve.run).wrapped_in(factor_and_solve, factor.run)
+        return solve_plan(factor.record, call, call.inputs[1], setup).wrapped_in(factor_and_solve, factor.run)
 
     def keep(self, A: Tensor, B: Tensor, X: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
         return [A, X, L]
@@ -149,6 +155,48 @@ class RefinedSolve(Solve):
         return self.with_factor(results, inputs, options) if tracked else results[:2]
 
 
+class RaggedSolve(definite.Ragged):
+    """It does not refine, so `precision` only goes into the record."""
+
+    name, operands, ranks = "solve", ("A", "B", "sizes"), (2, 2, 0, 2, 0, 2)
+    schema = (
+        "ragged_solve(Tensor A, Tensor B, Tensor sizes, str op, str precision, str? tier) -> (Tensor, Tensor, Tensor)"
+    )
+
+    def labels(self, *options: Any) -> tuple[str, str]:
+        return options[0], options[1]
+
+    def shapes(self, A: Tensor, B: Tensor, sizes: Tensor, op: str, *_: object) -> Shapes:
+        return [*SOLVE.shapes(A, B, op), (A.shape, A.dtype)]
+
+    def plan(self, record: Record, call: Call, setup: Setup) -> Plan:
+        if record.precision != "full":
+            record = combined(record, (), arithmetic="full", steps=0)
+        factor = definite.factor_plan(record, call.matrix, call.inputs[-1], setup)
+        return solve_plan(factor.record, call, call.results()[0], setup).wrapped_in(solve_within_sizes, factor.run)
+
+    def keep(self, A: Tensor, B: Tensor, sizes: Tensor, X: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
+        return [A, sizes, X, L]
+
+    def pull_back(
+        self, A: Tensor, sizes: Tensor, X: Tensor, L: Tensor, op: str, precision: str, tier: Tier, G: Tensor,
+        for_A: Shape, for_B: Shape, _: Shape,
+    ) -> list[Tensor | None]:  # fmt: skip
+        rows = rows_within(sizes, A.shape[-1]).unsqueeze(-1)
+        gA, gB = SOLVE.pull_back(definite.padded(A, L, sizes), X, L, op, tier, G.where(rows, 0), for_A, G.shape)
+        assert gB is not None
+        gB = None if for_B is None else gB.where(rows, 0).sum_to_size(for_B)
+        return [None if gA is None else without_padding(gA, sizes), gB, None]
+
+    def push_forward(
+        self, A: Tensor, sizes: Tensor, X: Tensor, L: Tensor, op: str, precision: str, tier: Tier, dA: Tangent,
+        dB: Tangent, _: Tangent,
+    ) -> Tensor:  # fmt: skip
+        rows = rows_within(sizes, A.shape[-1]).unsqueeze(-1)
+        dA, dB = None if dA is None else without_padding(dA, sizes), None if dB is None else dB.where(rows, 0)
+        return SOLVE.push_forward(definite.padded(A, L, sizes), X, L, op, tier, dA, dB).where(rows, 0)
+
+
 class Residual(Op):
     """R = B - A X, summed in float64, and the ratios |R| / (|A| |X| + |B|). A is symmetric, and X contiguous."""
 
@@ -169,13 +217,29 @@ class Residual(Op):
         yield Sample("triton", self.plain(5, 160, 1, dtype, where))
 
 
-SOLVE, REFINED_SOLVE, RESIDUAL = Solve(), RefinedSolve(), Residual()
+SOLVE, REFINED_SOLVE, RAGGED_SOLVE, RESIDUAL = Solve(), RefinedSolve(), RaggedSolve(), Residual()
+
+
+def solve_plan(record: Record, call: Call, B: Tensor, setup: Setup) -> Plan:
+    """`cholesky_solve` with a new factor of the call's matrix. Its kernels join those in the factorization's record."""
+    rest = Call(CHOLESKY_SOLVE, (call.matrix.new_empty(call.matrix.shape), B), (False,), call.tier)
+    ran, solve = make_plan("torch" if first_unmet(record.tier, rest, setup.device) else record.tier, rest, setup)
+    config = FrozenMapping(**{**record.config, **ran.config})
+    return Plan(replace(record, kernels=record.kernels + ran.kernels, config=config), solve)
 
 
 def factor_and_solve(factor: Runner, solve: Runner, inputs: Inputs) -> Results:
     A, B = inputs
     L, info = factor((A, None))
     return *solve((L, B)), info, L
+
+
+def solve_within_sizes(factor: Runner, solve: Runner, inputs: Inputs) -> Results:
+    A, B, sizes = inputs
+    L, info = factor((A, sizes))
+    padding = rows_within(sizes, A.shape[-1]).logical_not_().unsqueeze(-1)
+    (X,) = solve((L, torch.where(padding, 0, B).contiguous()))
+    return X.masked_fill_(padding, 0), info, L  # a member that failed has NaN there
 
 
 def solve_refined(inputs: Inputs, options: tuple[str, str | None], needs_factor: bool) -> Results:

@@ -52,13 +52,18 @@ def with_gradients(function, A, B):
         ("solve", ("solve",)),
         ("refined_solve", ("solve",)),
         ("logdet", ()),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("logdet_ex", ()), ("ragged_solve", ("solve", "full")), ("ragged_logdet", ("logdet",))]
+        ),
         ("product", (-1.0, "whole", False)),
     ],
 )
 @pytest.mark.parametrize("n, tier", [(3, "gluon"), (66, "gluon" if GPU else "torch")])
 def test_opcheck(name, options, n, tier):
     A, B = (each.requires_grad_() for each in system(n))
-    operands = (A, None) if name.endswith("factor") else (A,) if name in ("cholesky_inverse", "logdet") else (A, B)
+    operands = (A, None) if name.endswith("factor") else (A,) if "inverse" in name or "logdet" in name else (A, B)
+    operands += (torch.tensor([n, 2], device=DEVICE),) * name.startswith("ragged")
     with running(tier):
         results = torch.library.opcheck(getattr(OPERATORS, name).default, (*operands, *options, tier))
     assert set(results.values()) == {"SUCCESS"}

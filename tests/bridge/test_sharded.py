@@ -90,6 +90,22 @@ def out_and_sizes(mesh):
     torch.testing.assert_close(A.full_tensor(), dispatch.cholesky_inverse(dispatch.cholesky(whole, sizes=sizes)))
 
 
+def ragged_solves(mesh):
+    def outcome(A, B, sizes, gathered):
+        inputs = A.detach().requires_grad_(), B.detach().requires_grad_()
+        results = *dispatch.solve_ex(*inputs, sizes=sizes), *dispatch.logdet_ex(inputs[0], sizes=sizes)
+        X, _, logarithm, _ = results = list(map(gathered, results))
+        return *results, *map(gathered, torch.autograd.grad(X.sin().sum() + logarithm.sum(), inputs))
+
+    whole = *system(3), torch.tensor([1, 5, 3])
+    A, B, sizes = (distribute_tensor(each, mesh, [Shard(0)]) for each in whole)
+    torch.testing.assert_close(outcome(A, B, sizes, DTensor.full_tensor), outcome(*whole, torch.clone))
+    with pytest.raises(ValueError, match=r"sizes\[1\] is negative or larger"):
+        dispatch.logdet(A, sizes=sizes)
+    with pytest.raises(RuntimeError, match="but sizes is not"):
+        dispatch.solve(A, B, sizes=whole[2])
+
+
 def every_rank_raises_for_one_ranks_failure(mesh):
     A, _ = system(4)
     with CommDebugMode() as traffic:
@@ -131,6 +147,7 @@ CHECKS = [
     gradients_and_replicated_operands,
     second_derivatives_are_right_or_refused,
     out_and_sizes,
+    ragged_solves,
     every_rank_raises_for_one_ranks_failure,
     a_full_graph,
     refusals,

@@ -1,4 +1,4 @@
-"""`solve`, `solve_ex` and `logdet`, which factor on the way."""
+"""`solve`, `logdet` and their `_ex` forms, which factor on the way."""
 
 import math
 from dataclasses import replace
@@ -82,6 +82,19 @@ def test_info_is_the_factorizations_and_the_others_are_solved(route):
     assert_solution(A[2], X[2], B[2], torch.cholesky_solve(B[2], L[2]))
 
 
+@pytest.mark.parametrize("tier, n", [("gluon", 5), ("gluon", 68), ("triton", 5), ("torch", 5)])
+def test_logdet_ex_reports_a_failure_and_leaves_the_others_right(tier, n):
+    A = spd("wishart", 2, n) + torch.eye(n, device=DEVICE)
+    A[0, 2, 2] = -1
+    with running(tier) as records:
+        found = dispatch.logdet_ex(A.requires_grad_())
+        (gradient,) = torch.autograd.grad(found.result[1], A)
+        assert torch.equal(found.result[1], dispatch.logdet(A[1]))
+    assert (records[0].op, records[0].kernels) == ("logdet_ex", records[-1].kernels)
+    assert (found.info.tolist(), found.info.dtype) == ([3, 0], torch.int32)
+    torch.testing.assert_close(gradient[1], A[1].inverse())
+
+
 @each(FUSED_ROUTES)
 @pytest.mark.parametrize("sign", [-1, 1])
 def test_extreme_scales(route, sign):
@@ -107,7 +120,12 @@ def test_any_strides_among_nan(route):
 @TIERS
 @pytest.mark.parametrize(
     "call",
-    [dispatch.solve, lambda A, B: dispatch.solve_ex(A, B, check_errors=True), lambda A, B: dispatch.logdet(A)],
+    [
+        dispatch.solve,
+        lambda A, B: dispatch.solve_ex(A, B, check_errors=True),
+        lambda A, B: dispatch.logdet(A),
+        lambda A, B: dispatch.logdet_ex(A, check_errors=True),
+    ],
 )
 def test_an_indefinite_matrix_raises(tier, call):
     A = torch.eye(3, device=DEVICE).repeat(2, 1, 1)
