@@ -87,7 +87,7 @@ def replace_operators(dispatch_key: str) -> torch.library.Library:
             for name, out_names in (operator, ()), (f"{operator}.{outs[0]}", outs):
                 kernel = replacement(torch.library.get_kernel(f"aten::{name}", dispatch_key), read, out_names, name)
                 library.impl(name, kernel, dispatch_key, with_keyset=True)
-        replace_derivatives(library, dispatch_key)
+        replace_derivatives(library, dispatch_key, {operator: read for operator, read, _ in OPERATORS})
     return library
 
 
