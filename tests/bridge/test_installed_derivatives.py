@@ -62,9 +62,9 @@ def gradients(solve, L, B):
 @pytest.mark.parametrize(
     "shapes",
     [
-        dict(n=12),
-        dict(columns=4),
-        dict(batch=(), sides=(3,)),
+        dict(),
+        pytest.param(dict(n=12, columns=7), marks=pytest.mark.slow),
+        pytest.param(dict(batch=(), sides=(3,)), marks=pytest.mark.slow),
         pytest.param(dict(batch=(2, 1), sides=(3,), n=12, columns=1), marks=pytest.mark.slow),
         pytest.param(dict(sides=(), n=40, dtype=torch.float32), marks=pytest.mark.slow),
     ],
@@ -81,7 +81,7 @@ def test_our_gradients_have_torchs_values_strides_and_other_triangle(solve, shap
 
 
 @EACH_KIND
-@pytest.mark.parametrize("columns", [1, 4])
+@pytest.mark.parametrize("columns", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_our_gradients_do_not_read_the_other_triangle(name, columns, at_any_size):
     L, B = system(columns=columns)
     expected = gradients(SOLVES[name], L, B)
@@ -116,6 +116,7 @@ def test_an_untracked_call_enters_python_once(name, monkeypatch):
     torch.testing.assert_close(found, SOLVES[name](TORCH, *system()), check_stride=True)
 
 
+@pytest.mark.slow
 @EACH_KIND
 @pytest.mark.parametrize("kind", [kind for kind in BACKWARD_PASSES if kind != "sparse"])
 def test_unusual_backward_passes_are_as_in_torch(name, kind, at_any_size):
@@ -128,12 +129,12 @@ def test_unusual_backward_passes_are_as_in_torch(name, kind, at_any_size):
         torch.testing.assert_close(outcome(), expected, check_stride=True)
 
 
-@EACH_SOLVE
-def test_double_backward_is_as_in_torch_and_keeps_its_precision(solve, at_any_size):
+@EACH_KIND
+def test_double_backward_is_as_in_torch_and_keeps_its_precision(name, at_any_size):
     def outcome():
         L, B = system(dtype=torch.float32)
         with lowered_precision(), torch.autocast(DEVICE.type, enabled=False):
-            (first,) = torch.autograd.grad(solve(TORCH, L, B).sin().sum(), L, create_graph=True)
+            (first,) = torch.autograd.grad(SOLVES[name](TORCH, L, B).sin().sum(), L, create_graph=True)
         return first, torch.autograd.grad(first.square().sum(), L)
 
     expected = outcome()
@@ -213,6 +214,7 @@ def test_tangents_are_the_direct_calls(mode, name):
     assert layout(found[0]) == layout(SOLVES[name](TORCH, *primals))
 
 
+@pytest.mark.slow
 @WRONG_IN_TORCH
 @pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
 @pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
@@ -227,6 +229,7 @@ def test_second_derivatives_in_any_order_of_modes(name, inner, outer):
         torch.testing.assert_close(second(TORCH), expected)
 
 
+@pytest.mark.slow
 @WRONG_IN_TORCH
 def test_a_dual_tensor_gets_torchs_gradient(name):
     expected = gradients(SOLVES[name], *system())[1:]
@@ -268,6 +271,7 @@ def test_tangents_on_torchs_own_samples(name, mode):
             torch.testing.assert_close(mode(on(torch), primals, tangents), expected)
 
 
+@pytest.mark.slow
 @EACH_KIND
 def test_a_traced_graph_is_as_without_install(name, at_any_size):
     """Looking for a tangent leaves an unused view."""
@@ -291,6 +295,7 @@ def test_torchs_lu_solves_reach_our_triangular_solve(call):
     assert {record.op for record in records} == {"solve_triangular"}
 
 
+@pytest.mark.slow
 def test_a_backward_pass_hands_on_its_forward_calls_tier(at_any_size):
     L, B = system()
     with installed(), running("triton") as records:

@@ -10,7 +10,7 @@ from tests.support import DEVICE, GPU, needs_gpu, normal, running, spd
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 NAN = float("nan")
-TIERS = pytest.mark.parametrize("tier", ["gluon", "triton", "torch"])
+TIERS = pytest.mark.parametrize("tier", ["gluon", pytest.param("triton", marks=pytest.mark.slow), "torch"])
 QUICK_TIER = "gluon" if GPU else "torch"  # for checks that make hundreds of calls
 
 
@@ -49,10 +49,10 @@ def with_gradients(function, A, B, sizes):
     "tier, n, dtype",
     [
         ("gluon", 7, torch.float32),
-        ("gluon", 20, torch.float64),
+        pytest.param("gluon", 20, torch.float64, marks=pytest.mark.slow),
         pytest.param("gluon", 68, torch.float32, marks=pytest.mark.slow),
         pytest.param("gluon", 260, torch.float32, marks=() if GPU else pytest.mark.skip("too long without a GPU")),
-        ("triton", 7, torch.float32),
+        pytest.param("triton", 7, torch.float32, marks=pytest.mark.slow),
         ("torch", 70, torch.float64),
         ("torch", 7, torch.complex128),
     ],

@@ -54,7 +54,7 @@ def test_jobs_are_chosen_by_name(capsys):
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("gaussian_head", "gptq_chain") else pytest.param(name, marks=pytest.mark.slow)
+        name if name == "gptq_chain" else pytest.param(name, marks=pytest.mark.slow)
         for name in JOBS
         if name != "equaliser"
     ],
