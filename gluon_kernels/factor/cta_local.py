@@ -137,10 +137,10 @@ def one_q4_128(
     gl.store(INFO + gl.program_id(0), or_bad_size(SIZES, size, gl.where(first_failure == NO_FAILURE, 0, first_failure)))
 
 
-def launch_cta_local(operands: Operands, pdl: bool) -> Launch:
+def launch_cta_local(operands: Operands, pdl: bool, vectors: bool = True) -> Launch:
     """Factor a batch of n <= 128."""
     batch, n, _ = operands.source.shape
     options = dict(num_warps=2 if n <= 64 else 4) | pdl_options(pdl)
     if operands.source.dtype == torch.float32 and batch > TWO_AN_SM:
         options["maxnreg"] = 168  # few enough registers for three CTAs an SM, each a little slower
-    return one_q4_128, batch, operands.arguments() | dict(n=n) | options
+    return one_q4_128, batch, operands.arguments(vectors) | dict(n=n) | options

@@ -189,10 +189,10 @@ def two_q4_64(
     factor_in_warp(SOURCE, source, FACTOR, factor, INFO, SIZES, batch, n, 16, BLOCKS)
 
 
-def launch_warp_local(operands: Operands, pdl: bool) -> Launch:
+def launch_warp_local(operands: Operands, pdl: bool, vectors: bool = True) -> Launch:
     """Factor a batch of n <= 64. In float64, n <= 32 is all that fits the registers."""
     batch, n, _ = operands.source.shape
     kernel, group = (eight_q4, 4) if n <= 16 else (four_q4, 8) if n <= 32 else (two_q4_64, 16)
-    arguments = operands.arguments(vectors=n > 16)
+    arguments = operands.arguments(vectors and n > 16)
     sizes = dict(batch=batch, n=n, BLOCKS=triton.cdiv(n, group))
     return kernel, triton.cdiv(batch * group, 32), arguments | sizes | dict(num_warps=1) | pdl_options(pdl)

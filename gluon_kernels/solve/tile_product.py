@@ -2,7 +2,7 @@
 
 It is `split_update` for operands that have no packed copy: a CTA owns one square tile of C and waits for no other,
 but it fetches A and B from wherever they lie and splits them itself. PART says what is kept: the "whole" product,
-its "lower" triangle with zeros above, or that triangle "mirrored".
+its "lower" triangle with zeros above, that triangle "halved" on its diagonal, or that triangle "mirrored".
 """
 
 from typing import Any, NamedTuple
@@ -99,6 +99,8 @@ def store_part(
     if PART == "whole":
         gl.store(entries(C, c, task.member, rows, columns), tile, inside)
     else:
+        if PART == "halved":
+            tile = gl.where(rows == columns, 0.5 * tile, tile)
         gl.store(entries(C, c, task.member, rows, columns), tile, inside & (columns <= rows))
         above = entries(C, c, task.member, columns, rows)
         gl.store(above, tile if PART == "mirrored" else 0.0, inside & (columns < rows))

@@ -146,13 +146,13 @@ def tile_solve(
 
 def launch_tile_solve(
     T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, interleaved: int, pdl: bool,
-    *, upper: bool, unit: bool, upper_b: bool,
+    *, upper: bool, unit: bool, upper_b: bool, vectors: bool = True,
 ) -> Launch:  # fmt: skip
     """`interleaved` chains advance together, so that the part of X in use fits in L2."""
     batch, n, columns = X.shape
     chains, links = batch * triton.cdiv(columns, TILE.value), triton.cdiv(n, TILE.value)
     counters = flags.take(chains * COUNTER_STRIDE.value) if links > 1 else None
-    vectors = links > 1 and all(strides_of(each, vectors=True).vector.value > 1 for each in (T, X.mT))  # fewer variants
+    vectors = links > 1 and all(strides_of(each, vectors).vector.value > 1 for each in (T, X.mT))  # fewer variants
     matrices = dict(T=T, t=strides_of(T, vectors), B=B, b=B.mT.stride(), X=X, x=strides_of(X.mT, vectors))
     numbers = dict(chains=chains, interleaved=min(interleaved, chains), n=n, columns=columns, unit=int(unit))
     variant = dict(FLAGS=counters, upper_b=int(upper_b), UPPER=upper, num_warps=1) | pdl_options(pdl)

@@ -99,11 +99,19 @@ def vector_solve(
 
 
 def launch_vector_solve(
-    T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, flags: Flags, pdl: bool, *, upper: bool, unit: bool
+    T: torch.Tensor,
+    B: torch.Tensor,
+    X: torch.Tensor,
+    flags: Flags,
+    pdl: bool,
+    *,
+    upper: bool,
+    unit: bool,
+    vectors: bool = True,
 ) -> Launch:
     batch, n, columns = X.shape
     chains, links = batch * columns, triton.cdiv(n, TILE.value)
     mail = flags.take(flags_for(chains, links, T.element_size())) if links > 1 else None
-    matrices = dict(T=T, t=strides_of(T, vectors=True), B=B, b=B.stride(), X=X, x=X.stride(), FLAGS=mail)
+    matrices = dict(T=T, t=strides_of(T, vectors), B=B, b=B.stride(), X=X, x=X.stride(), FLAGS=mail)
     numbers = dict(chains=chains, n=n, columns=columns, unit=int(unit), UPPER=upper, num_warps=1)
     return vector_solve, chains * links, matrices | numbers | pdl_options(pdl)

@@ -60,29 +60,29 @@ def sweep(
 
 
 @gluon.jit
-def solve_with(
-    lower: gl.tuple, reciprocals: gl.tuple, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, task: Task,
-    COLUMNS: gl.constexpr,
-) -> None:  # fmt: skip
-    """`lower[c]` is block column c of L, from the diagonal down."""
-    BLOCKS: gl.constexpr = len(lower)
+def by_block_rows(lower: gl.tuple) -> gl.tuple:
+    """L as `substitute` takes it. `lower[c]` is block column c of L, from the diagonal down."""
     forward: gl.tuple = ()
-    for r in gl.static_range(BLOCKS):
+    for r in gl.static_range(len(lower)):
         block_row: gl.tuple = ()
         for c in gl.static_range(r + 1):
             block_row += (lower[c][r - c],)
         forward += (block_row,)
-    sweep(forward, reciprocals, B, b, X, x, task, COLUMNS, False)
+    return forward
 
+
+@gluon.jit
+def transposed_triangle(lower: gl.tuple, reciprocals: gl.tuple) -> gl.tuple:
+    """The same for Lᵀ, whose last block row is solved first, and the reciprocals in that order."""
     backward: gl.tuple = ()
     scales: gl.tuple = ()
-    for c in gl.static_range(BLOCKS - 1, -1, -1):
-        block_row = ()
-        for r in gl.static_range(BLOCKS - 1, c - 1, -1):
+    for c in gl.static_range(len(lower) - 1, -1, -1):
+        block_row: gl.tuple = ()
+        for r in gl.static_range(len(lower) - 1, c - 1, -1):
             block_row += (gl.convert_layout(transposed(lower[c][r - c], lower[0][0].shape[1]), BY_ROW),)
         backward += (block_row,)
         scales += (reciprocals[c],)
-    sweep(backward, scales, X, x, X, x, task, COLUMNS, True)
+    return backward, scales
 
 
 @gluon.jit
@@ -135,18 +135,31 @@ def solve_q4(
         gl.store(X + members, logarithm, members < batch)
     else:
         task = Task(Members(first, batch), n, begin, gl.minimum(begin + share, columns))
-        solve_with(lower, reciprocals, B, b, X, x, task, COLUMNS)
+        sweep(by_block_rows(lower), reciprocals, B, b, X, x, task, COLUMNS, False)
+        backward, scales = transposed_triangle(lower, reciprocals)
+        sweep(backward, scales, X, x, X, x, task, COLUMNS, True)
+
+
+def group_for(A: torch.Tensor) -> int:
+    """The lanes that hold one matrix."""
+    return 4 if A.shape[1] <= 16 else 8 if A.shape[1] <= 32 else 16 if A.dtype == torch.float32 else 32
+
+
+def share_for(columns: int, together: int, warps: int) -> int:
+    """The columns for one warp, a multiple of `together`, if the batch alone makes this many `warps`."""
+    return together * triton.cdiv(columns, together * triton.cdiv(ENOUGH_WARPS, warps))
 
 
 def launch_warp_solve(
-    A: torch.Tensor, B: torch.Tensor | None, X: torch.Tensor, info: torch.Tensor | None, pdl: bool
+    A: torch.Tensor, B: torch.Tensor | None, X: torch.Tensor, info: torch.Tensor | None, pdl: bool, vectors: bool = True
 ) -> Launch:
-    batch, n, _ = A.shape
-    group = 4 if n <= 16 else 8 if n <= 32 else 16 if A.dtype == torch.float32 else 32
+    (batch, n, _), group = A.shape, group_for(A)
     columns, warps = 1 if B is None else B.shape[-1], triton.cdiv(batch * group, 32)
     together = 1 if columns == 1 else 4
-    share = together * triton.cdiv(columns, together * triton.cdiv(ENOUGH_WARPS, warps))
-    matrices = dict(A=A, a=strides_of(A, vectors=n > 16), B=B, b=None if B is None else B.stride(), X=X, x=X.stride())
+    share = share_for(columns, together, warps)
+    matrices = dict(
+        A=A, a=strides_of(A, vectors and n > 16), B=B, b=None if B is None else B.stride(), X=X, x=X.stride()
+    )
     matrices |= dict(INFO=info, info_stride=0 if info is None else info.stride(0))
     numbers = dict(batch=batch, n=n, columns=columns, share=share)
     variant = dict(GROUP=group, BLOCKS=triton.cdiv(n, group), COLUMNS=together, num_warps=1) | pdl_options(pdl)

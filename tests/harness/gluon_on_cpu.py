@@ -107,9 +107,9 @@ def store(pointer, values, mask=None, **_):
 
 
 def atomic(combine):
-    def operation(pointer, *operands, sem=None):
-        old = load(pointer, volatile=sem == "acquire")
-        store(pointer, combine(old, *operands))
+    def operation(pointer, *operands, mask=None, sem=None):
+        old = load(pointer, mask, volatile=sem == "acquire")
+        store(pointer, combine(old, *operands), mask)
         return old
 
     return operation

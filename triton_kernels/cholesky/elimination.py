@@ -26,6 +26,31 @@ def pick(tile: tl.tensor, chosen: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.where(chosen, tile, 0.0), AXIS)
 
 
+@triton.jit
+def load_symmetric(A: tl.tensor, a: tl.tuple, member: tl.tensor, n: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """From the lower triangle."""
+    rows, across = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    lower = pointers(A, a, member, tl.maximum(rows, across), tl.minimum(rows, across))
+    tile = tl.load(lower, (rows < n) & (across < n), other=0.0)
+    return tl.trans(tile) if TRANSPOSED else tile
+
+
+@triton.jit
+def next_column(tile: tl.tensor, pivots: tl.tensor, k: tl.tensor) -> tl.tuple:
+    """Column k of L below its diagonal, `pivots` with the new one, and the `root_of` that."""
+    index = tl.arange(0, tile.shape[0])
+    column = pick(tile, index[None, :] == k, 1)
+    root = root_of(pick(column, index == k, 0))
+    return tl.where(index > k, over_root(column, root), 0.0), tl.where(index == k, column, pivots), root
+
+
+@triton.jit
+def failure_among(pivots: tl.tensor) -> tl.tensor:
+    """The matrix's `info`."""
+    failure = tl.min(tl.where(is_positive_normal(pivots), NO_FAILURE, tl.arange(0, pivots.shape[0]) + 1))
+    return tl.where(failure == NO_FAILURE, 0, failure)
+
+
 @triton.jit(do_not_specialize=["A", "a", "B", "b", "X", "x", "info_stride", "n", "columns"])
 def eliminate(
     A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, X: tl.tensor, x: tl.tuple, INFO: tl.tensor,
@@ -34,10 +59,7 @@ def eliminate(
     """If B is None, X gets the log-determinant."""
     groups, index = tl.cdiv(columns, COLUMNS), tl.arange(0, SIZE)
     member, rows, across = (tl.program_id(0) // groups).to(tl.int64), index[:, None], index[None, :]
-    lower = pointers(A, a, member, tl.maximum(rows, across), tl.minimum(rows, across))
-    tile = tl.load(lower, (rows < n) & (across < n), other=0.0)
-    if TRANSPOSED:
-        tile = tl.trans(tile)
+    tile = load_symmetric(A, a, member, n, SIZE)
     if B is not None:
         own = (tl.program_id(0) % groups).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(pointers(B, b, member, rows, own), (rows < n) & (own < columns), other=0.0)
@@ -48,9 +70,7 @@ def eliminate(
         if B is not None:
             taken = tl.zeros_like(values)
         for k in range(first, tl.minimum(first + SPAN, n)):
-            column = pick(tile - group, across == k, 1)
-            pivots, root = tl.where(index == k, column, pivots), root_of(pick(column, index == k, 0))
-            column = tl.where(index > k, over_root(column, root), 0.0)
+            column, pivots, root = next_column(tile - group, pivots, k)
             group += column[:, None] * column[None, :]
             if B is not None:
                 solved = pick(values - taken, rows == k, 0)[None, :] * root[1]
@@ -59,8 +79,7 @@ def eliminate(
         if B is not None:
             values -= taken
 
-    failure = tl.min(tl.where(is_positive_normal(pivots), NO_FAILURE, index + 1))
-    tl.store(INFO + member * info_stride, tl.where(failure == NO_FAILURE, 0, failure))
+    tl.store(INFO + member * info_stride, failure_among(pivots))
     if B is None:
         tl.store(X + member, tl.sum(tl.log(pivots)))
     else:

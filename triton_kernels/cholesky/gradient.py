@@ -1,4 +1,6 @@
-"""`solve_gradient`: the gradient for L of  X = (L Lᵀ)⁻¹ B,  when B has few columns.
+"""The last launches of two gradients. `symmetric_part` ends that of a large factorization.
+
+`solve_gradient` is the gradient for L of  X = (L Lᵀ)⁻¹ B,  when B has few columns:
 
     gL := -P Qᵀ, on and below the diagonal,      where  P = [gB, X]  and  Q = Lᵀ [X, gB]
 
@@ -11,6 +13,7 @@ import triton.language as tl
 
 from triton_kernels.cholesky import Launch
 from triton_kernels.cholesky.strided import pointers
+from triton_kernels.cholesky.update import locate_tile
 
 MOST_COLUMNS = tl.constexpr(8)
 
@@ -56,3 +59,22 @@ def launch_solve_gradient(
     height, warps, stages = (32, 1, 1) if n <= 128 else (128, 4, 2)
     variant = dict(HEIGHT=height, WIDTH=32, ARITHMETIC=arithmetic, num_warps=warps, num_stages=stages)
     return solve_gradient, batch * triton.cdiv(n, 32), matrices | variant
+
+
+@triton.jit(do_not_specialize=["M", "S", "n"])
+def symmetric_part(M: tl.tensor, m: tl.tuple, S: tl.tensor, s: tl.tuple, n: tl.tensor, SIZE: tl.constexpr) -> None:
+    """S := (M + Mᵀ) / 2. A program has a tile and its mirror image."""
+    member, top, left = locate_tile(n, n, SIZE)
+    if left <= top:
+        rows, columns = top + tl.arange(0, SIZE)[:, None], left + tl.arange(0, SIZE)[None, :]
+        own, mirror, inside = (member, rows, columns), (member, columns, rows), (rows < n) & (columns < n)
+        tile = 0.5 * tl.load(pointers(M, m, *own), inside) + 0.5 * tl.load(pointers(M, m, *mirror), inside)
+        tl.store(pointers(S, s, *own), tile, inside)
+        if left < top:
+            tl.store(pointers(S, s, *mirror), tile, inside)
+
+
+def launch_symmetric_part(M: torch.Tensor, S: torch.Tensor) -> Launch:
+    (batch, n, _), size = M.shape, 32
+    arguments = dict(M=M, m=M.stride(), S=S, s=S.stride(), n=n, SIZE=size, num_warps=4)
+    return symmetric_part, batch * triton.cdiv(n, size) ** 2, arguments

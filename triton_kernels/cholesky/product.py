@@ -1,7 +1,8 @@
 """C := scale x A B,  for the inverse and for derivatives, and the `identity` from which an inverse starts.
 
 `dot_product` runs the update's loop on a tile of zeros, one program a tile. `tiny_product` gives each entry a lane.
-PART says what is kept: the "whole" product, its "lower" triangle with zeros above, or that triangle "mirrored".
+PART says what is kept: the "whole" product, its "lower" triangle with zeros above, that triangle "halved" on its
+diagonal, or that triangle "mirrored".
 """
 
 import torch
@@ -23,6 +24,8 @@ def store_part(
     if PART == "whole":
         tl.store(pointers(C, c, member, rows, columns), tile, inside)
     else:
+        if PART == "halved":
+            tile = tl.where(rows == columns, 0.5 * tile, tile)
         tl.store(pointers(C, c, member, rows, columns), tile, inside & (columns <= rows))
         tl.store(pointers(C, c, member, columns, rows), tile if PART == "mirrored" else 0.0, inside & (columns < rows))
 
@@ -75,6 +78,17 @@ def identity(C: tl.tensor, count: tl.tensor, n: tl.tensor) -> None:
     tl.store(C + first + entry, (row == along % n).to(C.dtype.element_ty), first + entry < count)
 
 
+@triton.jit(do_not_specialize=["band"])
+def upper_identity(C: tl.tensor, c: tl.tuple, n: tl.tensor, band: tl.tensor, SIZE: tl.constexpr) -> None:
+    """The same for a large matrix, one tile a program. Tiles `band` rows or more below the diagonal stay unwritten."""
+    member, top, left = locate_tile(n, n, SIZE)
+    if top < left + band:
+        rows, columns = top + tl.arange(0, SIZE)[:, None], left + tl.arange(0, SIZE)[None, :]
+        tl.store(
+            pointers(C, c, member, rows, columns), (rows == columns).to(C.dtype.element_ty), (rows < n) & (columns < n)
+        )
+
+
 def launch_product(
     C: torch.Tensor, A: torch.Tensor, B: torch.Tensor, scale: float, part: str, upper: bool, size: int, arithmetic: str
 ) -> Launch:
@@ -92,3 +106,12 @@ def launch_product(
 
 def launch_identity(C: torch.Tensor) -> Launch:
     return identity, triton.cdiv(C.numel(), 4 * LANES.value), dict(C=C, count=C.numel(), n=C.shape[-1], num_warps=4)
+
+
+def launch_upper_identity(C: torch.Tensor, band: int) -> Launch:
+    (batch, n, _), size = C.shape, 64
+    return (
+        upper_identity,
+        batch * triton.cdiv(n, size) ** 2,
+        dict(C=C, c=C.stride(), n=n, band=band, SIZE=size, num_warps=4),
+    )
