@@ -21,7 +21,7 @@ else:
     Primitives = Any  # its module imports Triton
 
 Shapes = Sequence[tuple[Sequence[int], torch.dtype]]
-Sizes = torch.Tensor | None  # `sizes=`, the one operand of rank 0: member b is its leading `sizes[b]` rows and columns
+Sizes = torch.Tensor | None  # `sizes=`: member b is its leading `sizes[b]` rows and columns
 
 OPS: dict[str, "Op"] = {}  # by `name`. The probe, `--warm` and the tests go through these
 
@@ -59,7 +59,7 @@ class Op:
 
     def columns_along(self, *options: Any) -> int | None:
         """The dimension of the second operand that counts right-hand sides, if there are any."""
-        return -1 if len(self.operands) > 1 and self.ranks[1] else None
+        return -1 if len(self.operands) > 1 and self.ranks[1] == 2 else None
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterable["Sample"]:
         """Small calls that force each of its kernels, for the probe and the sanitizer."""
@@ -70,11 +70,18 @@ class Op:
         return ()
 
     def plain(
-        self, batch: int, n: int, columns: int | None, dtype: torch.dtype, where: torch.device, *options: Any
-    ) -> "Call":
+        self, batch: int, n: int, columns: int | None, dtype: torch.dtype, where: torch.device, *options: Any,
+        ragged: bool = False,
+    ) -> "Call":  # fmt: skip
         """A call on contiguous operands, for whatever plans without a tensor."""
-        widths = [n, *[columns or 0] * (len(self.operands) - 1)]
-        return Call(self, tuple(View.empty((batch, n, width), dtype, where) for width in widths), options)
+
+        def operand(name: str, rank: int) -> View | None:
+            if name == "sizes":
+                return View.empty([batch], torch.int64, where) if ragged else None
+            width = n if name == self.operands[0] else columns or 0
+            return View.empty((batch, n, width)[: 1 + rank], dtype, where)
+
+        return Call(self, tuple(map(operand, self.operands, self.ranks)), options)
 
 
 def instance_of(kind: type[Op]) -> Op:

@@ -17,7 +17,7 @@ from dispatch.planning import selection
 from dispatch.runtime import capabilities
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.tiers import tuning
-from dispatch.tiers.configs import AT_ANY_SIZE, GluonConfig, SolveConfig, TritonConfig
+from dispatch.tiers.configs import AT_ANY_SIZE, EVERY_VARIANT, GluonConfig, SolveConfig, TritonConfig
 from tools import matrices
 
 GPU = torch.cuda.is_available()
@@ -140,7 +140,7 @@ class Route:
     def running(self):
         if self.kernel.startswith("hopper") and SM != 90:
             pytest.skip(f"{self.kernel} is for sm_90")
-        with running(self.tier, self.config) as records:
+        with running(self.tier, self.config) as records, with_configs(EVERY_VARIANT):
             yield records
         self.assert_ran(records)
 

@@ -106,7 +106,8 @@ def fault_in(sample: Sample, device: Capabilities) -> str | None:
 def agrees(result: torch.Tensor, expected: torch.Tensor) -> bool:
     """To 1/256 of each entry or of a typical one. Rounding stays far below that, even in fp8."""
     expected = expected.double()
-    return torch.allclose(result.double(), expected, rtol=2**-8, atol=2**-8 * expected.abs().mean().item())
+    typical = expected.abs().sum().item() / max(1, expected.numel())
+    return torch.allclose(result.double(), expected, rtol=2**-8, atol=2**-8 * typical)
 
 
 def signs(shape: tuple[int, ...], seed: int) -> torch.Tensor:

@@ -17,6 +17,7 @@ from dispatch.planning.plans import program_for
 from dispatch.planning.selection import ROUTES, first_unmet
 from dispatch.runtime.attempts import one_line
 from dispatch.runtime.program import Launch, Program
+from dispatch.tiers.configs import EVERY_VARIANT
 from dispatch.tiers.known_answers import Kind
 
 DTYPES = (torch.float32, torch.float64)
@@ -40,7 +41,8 @@ class Job(NamedTuple):
 
 
 def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
-    return (sample for op in OPS.values() for dtype in DTYPES for sample in op.samples(dtype, where, device))
+    samples = (sample for op in OPS.values() for dtype in DTYPES for sample in op.samples(dtype, where, device))
+    return (sample._replace(configs=(*sample.configs, EVERY_VARIANT)) for sample in samples)
 
 
 def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
@@ -50,7 +52,7 @@ def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
         for call in op.everyday(n, dtype, where):
             tier = next(tier for tier in ROUTES if first_unmet(tier, call, device) is None)
             if tier != "torch":
-                yield Sample(tier, call)
+                yield Sample(tier, call, (EVERY_VARIANT,))
 
 
 def distinct_jobs(samples: Iterable[Sample], device: Capabilities) -> list[Job]:

@@ -1,6 +1,7 @@
 """`cholesky_inverse`. Only the factor's triangle is read, so the gradient is zero in the other one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from dispatch.ops.solve_triangular import backwards, forwards
 from dispatch.planning.checks import check_flag, check_matrices
 from dispatch.tiers import Tier, pinned_tier, torch_tier
 from dispatch.tiers.blocked import Triangle
+from dispatch.tiers.configs import SCALED_AT_ANY_SIZE
 
 
 def cholesky_inverse(L: Tensor, upper: bool = False, *, out: Tensor | None = None, tier: str | None = None) -> Tensor:
@@ -41,10 +43,15 @@ class CholeskyInverse(Operator):
 
     def launches(self, tier: Primitives, L: Tensor, Z: Tensor, upper: bool) -> Iterator[Launch]:
         """Lᵀ V = I,  Z := V Vᵀ.  Solving  L W = I  instead would leave the residual A Z - I far larger."""
+        from dispatch.tiers.scaled import scaled_inverse
         from triton_kernels.cholesky.product import launch_identity
 
+        U = L if upper else L.mT
+        if tier.scales_operands:
+            yield from scaled_inverse(tier, U, Z)
+            return
         yield launch_identity(V := Z.new_empty(Z.shape))
-        yield from tier.triangular(L if upper else L.mT, V, V, Triangle(upper=True, upper_b=True))
+        yield from tier.triangular(U, V, V, Triangle(upper=True, upper_b=True))
         yield tier.product(V, V.mT, Z, 1.0, "mirrored", upper=True)
 
     def keep(self, L: Tensor, Z: Tensor) -> list[Tensor]:
@@ -63,7 +70,11 @@ class CholeskyInverse(Operator):
         return -(M + M.mH)
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
-        return (Sample("triton", self.plain(5, n, None, dtype, where, False)) for n in (3, 32))
+        yield from (Sample("triton", self.plain(5, n, None, dtype, where, False)) for n in (3, 32))
+        if dtype == torch.float32:
+            yield Sample(
+                "gluon", self.plain(3, 384, None, dtype, where, False), (replace(SCALED_AT_ANY_SIZE, tall_tiles=0),)
+            )
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
         yield (call := self.plain(8, n, None, dtype, where, False))

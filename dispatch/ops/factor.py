@@ -21,8 +21,8 @@ from dispatch.records import FrozenMapping, Record
 from dispatch.runtime.capabilities import NATIVE_FP8, Capabilities
 from dispatch.runtime.program import View, has_one_batch_stride
 from dispatch.tiers import Tier, torch_tier, tuning
-from dispatch.tiers.blocked import UPPER
-from dispatch.tiers.configs import AT_ANY_SIZE, GluonConfig, Setup, TritonConfig, arithmetic_for
+from dispatch.tiers.blocked import UPPER, Triangle
+from dispatch.tiers.configs import AT_ANY_SIZE, SCALED_AT_ANY_SIZE, GluonConfig, Setup, TritonConfig, arithmetic_for
 
 Options = tuple[str, bool, str, str | None]  # the public function's name, upper, precision, tier
 
@@ -132,10 +132,29 @@ class FactorBackward(Op):
         return torch_tier.solve_triangular(U, torch_tier.solve_triangular(U, S, True).mT, True)
 
     def launches(self, tier: Primitives, L: Tensor, G: Tensor, gA: Tensor, upper: bool) -> Iterator[Launch]:
-        (U, G), S = (L, G.mT) if upper else (L.mT, G), gA.new_empty(gA.shape)
-        yield tier.product(U, G, S, 0.5, "mirrored", upper=True)
-        yield from tier.triangular(U, S, S, UPPER)
-        yield from tier.triangular(U, S.mT, gA, UPPER)
+        """S = (Φ + Φᵀ) / 2 for a lower triangular Φ. So gA is the symmetric part of  M = U⁻¹ Φ U⁻ᵀ,  whose first solve
+        takes a third of the work. That costs one more launch, which a small call cannot afford.
+        """
+        from dispatch.tiers.scaled import scaled_half_gradient
+        from triton_kernels.cholesky.gradient import launch_symmetric_part
+
+        (U, G), M = (L, G.mT) if upper else (L.mT, G), gA.new_empty(gA.shape).mT
+        if U.shape[-1] < tier.config.symmetric_order:
+            yield tier.product(U, G, M.mT, 0.5, "mirrored", upper=True)
+            yield from tier.triangular(U, M.mT, M.mT, UPPER)
+            yield from tier.triangular(U, M, gA, UPPER)
+            return
+        if tier.scales_operands:
+            yield from scaled_half_gradient(tier, U, G, M)
+        else:
+            yield tier.product(U, G, M, 1.0, "halved", upper=True)
+            yield from tier.triangular(U, M.mT, M.mT, Triangle(upper=True, upper_b=True))
+            yield from tier.triangular(U, M, M, UPPER)
+        yield launch_symmetric_part(M, gA)
+
+    def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
+        for tier in ("gluon", "triton") if dtype == torch.float32 else ():
+            yield Sample(tier, self.plain(3, 384, 384, dtype, where, False), (SCALED_AT_ANY_SIZE,))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
         yield self.plain(8, n, n, dtype, where, False)

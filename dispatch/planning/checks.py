@@ -50,25 +50,50 @@ def check_system(
 ) -> tuple[int, ...]:
     """Returns the result's shape."""
     check_matrices(op, name, matrix.shape, matrix.dtype, square)
-    if B.dtype != matrix.dtype or B.device != matrix.device:
-        raise RuntimeError(
-            f"{op}: {name} and B must have the same dtype and device, but {name} is {matrix.dtype} on {matrix.device} "
-            f"and B is {B.dtype} on {B.device}. Convert one with to()."
-        )
+    check_alike(op, name, matrix, "B", B)
     check_matrices(op, "B", B.shape, B.dtype, square=False)
-
-    def shapes() -> str:
-        return f"{name} of shape {tuple(matrix.shape)} and B of shape {tuple(B.shape)}"
-
     if B.shape[-2 if left else -1] != matrix.shape[-1]:
         wanted = f"{matrix.shape[-1]} {'rows' if left else 'columns'}"
-        raise RuntimeError(f"{op}: incompatible shapes, {shapes()}. B must have {wanted}.")
-    try:
-        batch = broadcast_sizes(matrix.shape[:-2], B.shape[:-2])
-    except RuntimeError as error:
-        remedy = "Batch dimensions are matched from the right, and must be equal or 1."
-        raise RuntimeError(f"{op}: the batches of {shapes()} do not broadcast. {remedy}") from error
+        raise RuntimeError(f"{op}: incompatible shapes, {both_shapes(name, matrix, 'B', B)}. B must have {wanted}.")
+    batch = common_batch(op, name, matrix, "B", B, B.shape[:-2])
     return (*batch, matrix.shape[-2] if left else B.shape[-2], B.shape[-1])
+
+
+def check_points(op: str, A: Tensor, x: Tensor) -> tuple[int, ...]:
+    """For real covariances and vectors. Returns the batch to which they broadcast."""
+    if not A.dtype.is_floating_point or A.dtype not in DTYPES:
+        error = NotImplementedError if A.dtype.is_floating_point or A.dtype.is_complex else RuntimeError
+        raise error(f"{op}: A must be float32 or float64, not {A.dtype}. Convert a real A with to().")
+    check_matrices(op, "A", A.shape, A.dtype)
+    check_alike(op, "A", A, "x", x)
+    if x.dim() == 0 or x.shape[-1] != A.shape[-1]:
+        remedy = f"Pass x of shape (..., {A.shape[-1]}): vectors, not columns."
+        raise RuntimeError(f"{op}: incompatible shapes, {both_shapes('A', A, 'x', x)}. {remedy}")
+    return common_batch(op, "A", A, "x", x, x.shape[:-1])
+
+
+def check_alike(op: str, name: str, matrix: Tensor, other_name: str, other: Tensor) -> None:
+    if other.dtype != matrix.dtype or other.device != matrix.device:
+        raise RuntimeError(
+            f"{op}: {name} and {other_name} must have the same dtype and device, but {name} is {matrix.dtype} on "
+            f"{matrix.device} and {other_name} is {other.dtype} on {other.device}. Convert one with to()."
+        )
+
+
+def both_shapes(name: str, matrix: Tensor, other_name: str, other: Tensor) -> str:
+    return f"{name} of shape {tuple(matrix.shape)} and {other_name} of shape {tuple(other.shape)}"
+
+
+def common_batch(
+    op: str, name: str, matrix: Tensor, other_name: str, other: Tensor, batch: Sequence[int]
+) -> tuple[int, ...]:
+    """`batch` is the other operand's."""
+    try:
+        return tuple(broadcast_sizes(matrix.shape[:-2], batch))
+    except RuntimeError as error:
+        shapes = both_shapes(name, matrix, other_name, other)
+        remedy = "Batch dimensions are matched from the right, and must be equal or 1."
+        raise RuntimeError(f"{op}: the batches of {shapes} do not broadcast. {remedy}") from error
 
 
 def broadcast_sizes(one: Sequence[int], other: Sequence[int]) -> Sequence[int]:

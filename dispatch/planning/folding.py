@@ -29,9 +29,13 @@ class Folding(NamedTuple):
     def kept(self) -> list[int]:
         return [dim for dim in range(len(self.shape) - 2) if dim not in self.shared]
 
+    @property
+    def first_repeat(self) -> tuple[int | slice, ...]:
+        """An index into the batch."""
+        return tuple(0 if dim in self.shared else slice(None) for dim in range(len(self.shape) - 2))
+
     def distinct(self, matrices: torch.Tensor) -> torch.Tensor:
-        index = tuple(0 if dim in self.shared else slice(None) for dim in range(len(self.shape) - 2))
-        return matrices.expand((*self.shape[:-2], *matrices.shape[-2:]))[index]
+        return matrices.expand((*self.shape[:-2], *matrices.shape[-2:]))[self.first_repeat]
 
     def arranged(self, X: torch.Tensor) -> torch.Tensor:
         return X.permute(*self.kept, -2, *self.shared, -1) if self.left else X.permute(*self.kept, *self.shared, -2, -1)

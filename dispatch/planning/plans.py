@@ -58,7 +58,7 @@ def copy_for(view: View, rank: int, batch: tuple[int, ...]) -> View | None:
     """Kernels take one batch stride, and `sizes` only as contiguous, aligned int64. Any other operand is copied."""
     whole = broadcast(view, rank, batch)
     stride = one_stride(batch, whole.strides)
-    if rank > 0:
+    if rank > 0 or view.dtype.is_floating_point:
         return view.new_empty(whole.shape) if stride is None else None
     suits = (stride == 1 or whole.numel() == 1) and view.dtype == torch.int64 and view.offset == 0
     return None if suits else view.new_empty(batch, dtype=torch.int64)

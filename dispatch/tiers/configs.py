@@ -73,6 +73,33 @@ class SolveConfig:
     large_depth: int = 256
     # On sm_90, the depth from which that is `hopper_product` in float32. Only tests and the probe raise it.
     product_depth: int = 1
+    # From this order, the factor's gradient solves for a triangle and takes the symmetric part afterwards.
+    symmetric_order: int = 256
+    # From this order and this batch x n³, it and the inverse multiply float32 in split fp16; see `scaled`.
+    scaled_order: int = 1024
+    scaled_work: int = 3 << 33
+    # They solve blocks of at most this many rows, at least 256, by substitution.
+    leaf_rows: int = 512
+    # Up to this batch x n the GPU has room to spare, and blocks of twice as many rows save launches.
+    few_rows: int = 6 << 10
+    # On sm_90, a product of at least this many tiles of 128 x 128 takes two in each CTA.
+    tall_tiles: int = 640
+
+
+# For samples and tests.
+SCALED_AT_ANY_SIZE = SolveConfig(symmetric_order=1, scaled_order=1, scaled_work=0, leaf_rows=256, few_rows=0)
+
+
+@dataclass(frozen=True)
+class Variants:
+    """A launch on fewer entries takes neither vector accesses nor the smallest tiles, and so shares a kernel that
+    others need anyway. Such a call waits for the host, and each variant takes seconds to compile.
+    """
+
+    least_entries: int = 1 << 14
+
+
+EVERY_VARIANT = Variants(0)  # for samples and tests
 
 
 @dataclass(frozen=True)

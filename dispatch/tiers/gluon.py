@@ -23,13 +23,16 @@ from gluon_kernels.factor.split_update import launch_split_update
 from gluon_kernels.factor.warp_local import launch_warp_local
 from gluon_kernels.hopper.hopper_panel import launch_hopper_panel
 from gluon_kernels.hopper.hopper_product import launch_hopper_product
+from gluon_kernels.hopper.hopper_sheet_product import launch_hopper_sheet_product
 from gluon_kernels.hopper.hopper_update import launch_hopper_update
 from gluon_kernels.solve.chains import Flags
 from gluon_kernels.solve.tile_product import Product, launch_tile_product
 from gluon_kernels.solve.tile_solve import launch_tile_solve
 from gluon_kernels.solve.vector_solve import launch_vector_solve
+from gluon_kernels.solve.warp_gaussian import launch_warp_gaussian
 from gluon_kernels.solve.warp_solve import launch_warp_solve
 from gluon_kernels.tile.strided import Operands
+from triton_kernels.cholesky.sheet_product import SheetProduct
 
 LARGEST_WARP_LOCAL = {torch.float32: 64, torch.float64: 32}
 OPERAND_BYTES = {"full": 4, "fast": 2, "coarse": 1}  # that a float32 update reads for an entry of L
@@ -64,7 +67,7 @@ class Gluon(Portable):
         _, n, columns = X.shape
         if LARGEST_TINY < n <= LARGEST_WARP_LOCAL[X.dtype] and columns <= self.config.warp_columns:
             self.numbers |= vars(self.config)
-            return [launch_warp_solve(L, B, X, None, self.pdl)]
+            return [launch_warp_solve(L, B, X, None, self.pdl, self.is_bulky(L, X))]
         return super().there_and_back(L, B, X)
 
     def product(self, A: Tensor, B: Tensor, C: Tensor, scale: float, part: str, upper: bool) -> Launch:
@@ -75,8 +78,15 @@ class Gluon(Portable):
         return first_fit(PRODUCTS, self, product)(self, product)
 
     def fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
-        is_tiny = A.shape[-1] <= LARGEST_TINY
-        return super().fused(A, B, X, info) if is_tiny else launch_warp_solve(A, B, X, info, self.pdl)
+        if A.shape[-1] <= LARGEST_TINY:
+            return super().fused(A, B, X, info)
+        return launch_warp_solve(A, B, X, info, self.pdl, self.is_bulky(A, X))
+
+    def gaussian(self, A: Tensor, x: Tensor, sizes: Tensor | None, g: Tensor | None, *results: Tensor) -> Launch:
+        return launch_warp_gaussian(A, x, sizes, g, *results, pdl=self.pdl)
+
+    def sheet_product(self, product: SheetProduct) -> Launch:
+        return first_fit(SHEET_PRODUCTS, self, product)(self, product)
 
     def prologue(self) -> list[Launch]:
         return self.flags.launch_clear(self.pdl)
@@ -94,11 +104,21 @@ class Gluon(Portable):
     def _suits_hopper(self, product: Product) -> bool:
         return self.device.has_warpgroup_mma(product.C.dtype) and product.A.shape[-1] >= self.config.product_depth
 
+    def _suits_hopper_sheets(self, product: SheetProduct) -> bool:
+        depth = product.C.shape[1]  # at most
+        return self.device.has_warpgroup_mma(product.C.dtype) and depth >= self.config.product_depth
+
+    def _suits_tall_sheets(self, product: SheetProduct) -> bool:
+        tiles = product.C.shape[0] * product.block.down * product.block.across
+        return self._suits_hopper_sheets(product) and tiles >= self.config.tall_tiles
+
     def _by_vectors(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Launch:
-        return launch_vector_solve(T, B, X, self.flags, self.pdl, upper=form.upper, unit=form.unit)
+        options = dict(upper=form.upper, unit=form.unit, vectors=self.is_bulky(T, X))
+        return launch_vector_solve(T, B, X, self.flags, self.pdl, **options)
 
     def _by_tiles(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Launch:
-        return launch_tile_solve(T, B, X, self.flags, self.config.cohort_chains, self.pdl, **form._asdict())
+        options = dict(form._asdict(), vectors=self.is_bulky(T, X))
+        return launch_tile_solve(T, B, X, self.flags, self.config.cohort_chains, self.pdl, **options)
 
     def _panel(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Launch:
         return first_fit(TRIANGLES, self, X)(self, T, B, X, form)
@@ -114,7 +134,7 @@ class Factorization:
     def __init__(self, operands: Operands, precision: str, tier: Gluon, config: GluonConfig) -> None:
         self.operands, self.precision, self.config = operands, precision, config
         (self.batch, self.n, _), self.dtype = operands.source.shape, operands.source.dtype
-        self.device, self.pdl = tier.device, tier.pdl
+        self.device, self.pdl, self.vectors = tier.device, tier.pdl, tier.is_bulky(operands.source)
 
     @cached_property
     def scratch(self) -> Scratch:
@@ -149,6 +169,9 @@ class Factorization:
 
         return self.blocked(is_panel, panel, mailed=True)
 
+    def fits_a_warp(self) -> bool:
+        return self.n <= LARGEST_WARP_LOCAL[self.dtype]
+
     def suits_hopper_panel(self) -> bool:
         area = self.batch * self.n**2 * OPERAND_BYTES[self.precision] // OPERAND_BYTES["full"]
         least_order, least_area = self.config.block_order, self.config.block_area
@@ -179,8 +202,8 @@ class Factorization:
 # A small matrix stays in one lane, warp or CTA. A larger one is cut into panels.
 METHODS: Table = [
     (lambda job: job.n <= 8, lambda job: [launch_lane_local(job.operands, job.pdl)]),
-    (lambda job: job.n <= LARGEST_WARP_LOCAL[job.dtype], lambda job: [launch_warp_local(job.operands, job.pdl)]),
-    (lambda job: job.n <= 128, lambda job: [launch_cta_local(job.operands, job.pdl)]),
+    (Factorization.fits_a_warp, lambda job: [launch_warp_local(job.operands, job.pdl, job.vectors)]),
+    (lambda job: job.n <= 128, lambda job: [launch_cta_local(job.operands, job.pdl, job.vectors)]),
     (Factorization.suits_hopper_panel, Factorization.in_hopper_panels),
     (otherwise, Factorization.in_ryuko_panels),
 ]
@@ -199,4 +222,9 @@ TRIANGLES: Table = [
 PRODUCTS: Table = [
     (Gluon._suits_hopper, lambda tier, product: launch_hopper_product(product)),
     (otherwise, lambda tier, product: launch_tile_product(product, tier.pdl)),
+]
+SHEET_PRODUCTS: Table = [
+    (Gluon._suits_tall_sheets, lambda tier, product: launch_hopper_sheet_product(product.arguments(), height=256)),
+    (Gluon._suits_hopper_sheets, lambda tier, product: launch_hopper_sheet_product(product.arguments(), height=128)),
+    (otherwise, Portable.sheet_product),
 ]

@@ -13,11 +13,14 @@ from dispatch.runtime.capabilities import CDNA
 from dispatch.runtime.program import Launch
 from dispatch.tiers import tuning
 from dispatch.tiers.blocked import LOWER, UPPER, Triangle, factor_blocked, solve_blocked, width
-from dispatch.tiers.configs import LARGEST_TINY, Setup, SolveConfig, TritonConfig, arithmetic_for
+from dispatch.tiers.configs import LARGEST_TINY, Setup, SolveConfig, TritonConfig, Variants, arithmetic_for
 from triton_kernels.cholesky.elimination import launch_eliminate
+from triton_kernels.cholesky.gaussian import launch_gaussian_tile
 from triton_kernels.cholesky.panel import WIDTH, launch_panel
 from triton_kernels.cholesky.product import launch_product
 from triton_kernels.cholesky.quantized import launch_choose_units, quantized_for
+from triton_kernels.cholesky.sheet_product import SheetProduct, launch_sheet_product
+from triton_kernels.cholesky.sheets import fits_sheets
 from triton_kernels.cholesky.substitution import launch_substitute
 from triton_kernels.cholesky.tiny import launch_tiny_solve
 from triton_kernels.cholesky.update import launch_update
@@ -71,6 +74,25 @@ class Portable:
         """X := A⁻¹ B, or with no B the log-determinant, up to the order LARGEST_FUSED."""
         return (launch_tiny_solve if A.shape[-1] <= LARGEST_TINY else launch_eliminate)(A, B, X, info)
 
+    def gaussian(self, A: Tensor, x: Tensor, sizes: Tensor | None, g: Tensor | None, *results: Tensor) -> Launch:
+        """log N(x; 0, A) and `info`, or given its gradient g those of A and x, up to the order LARGEST_FUSED."""
+        return launch_gaussian_tile(A, x, sizes, g, *results)
+
+    def sheet_product(self, product: SheetProduct) -> Launch:
+        return launch_sheet_product(product)
+
+    @property
+    def scales_operands(self) -> bool:
+        """Whether an inverse or a factor's gradient of this size should take the way of `scaled`."""
+        (batch, n, dtype), config = self.size, self.config
+        is_large = n >= config.scaled_order and batch * n**3 >= config.scaled_work
+        return dtype == torch.float32 and not self.device.lacks_tensor_cores and is_large and fits_sheets(batch, n)
+
+    def is_bulky(self, *tensors: Tensor) -> bool:
+        """Whether a launch on these is worth a variant of its own; see `Variants`."""
+        least = (self.setup.given(Variants) or Variants()).least_entries
+        return any(tensor.numel() >= least for tensor in tensors)
+
     def prologue(self) -> list[Launch]:
         """What has to run before the launches that were asked for so far."""
         return []
@@ -92,7 +114,8 @@ class Portable:
         return next((size for size in legal if area > (self.tiles.fewest_tiles - 1) * size**2), 32)
 
     def _tiling(self, C: Tensor) -> tuple[int, str]:
-        return 16 if max(C.shape[1:]) <= 16 else self._tile(C.numel(), min(C.shape[1:])), self.dot_arithmetic
+        is_small = max(C.shape[1:]) <= 16 and self.is_bulky(C)
+        return 16 if is_small else self._tile(C.numel(), min(C.shape[1:])), self.dot_arithmetic
 
     def _in_lanes(self, X: Tensor) -> bool:
         return X.shape[1] <= self.lane_order

@@ -13,7 +13,7 @@ from dispatch.cli import probe, survey
 from dispatch.ops.factor import FACTOR, plain_factor
 from dispatch.planning.selection import first_unmet
 from dispatch.runtime import capabilities, runners
-from dispatch.tiers.configs import AT_ANY_SIZE, GluonConfig, SolveConfig
+from dispatch.tiers.configs import AT_ANY_SIZE, EVERY_VARIANT, GluonConfig, SolveConfig
 from tools.matrices import spd
 
 
@@ -21,10 +21,11 @@ def at_odd_sizes(sample):
     """Still in the sample's size class, but with a partial block, a partial tile and unaligned rows."""
     call = sample.call
     n, dtype, where = call.n * 15 // 16 | 1, call.matrix.dtype, call.matrix.device
+    ragged = call.op.operands[-1] == "sizes" and call.inputs[-1] is not None
     if call.op is not FACTOR:
-        columns = call.columns and (call.columns - 1 | 1)
-        return sample._replace(call=call.op.plain(3, n, columns, dtype, where, *call.options))
-    (_, _, precision), ragged = call.options, call.inputs[1] is not None
+        columns = n if call.columns == call.n else call.columns and (call.columns - 1 | 1)
+        return sample._replace(call=call.op.plain(3, n, columns, dtype, where, *call.options, ragged=ragged))
+    _, _, precision = call.options
     return sample._replace(call=plain_factor(3, n, dtype, where, ragged or precision == "fast", precision, ragged))
 
 
@@ -34,7 +35,7 @@ def other_ways(where):
     for dtype in survey.DTYPES:
         solves = [("cholesky_solve", 29, 3), ("cholesky_solve", 91, 1), ("cholesky_solve", 91, 37)]
         for op, n, columns in (*solves, ("cholesky_inverse", 241, None)):
-            yield Sample("gluon", OPS[op].plain(3, n, columns, dtype, where, False), (halved,))
+            yield Sample("gluon", OPS[op].plain(3, n, columns, dtype, where, False), (halved, EVERY_VARIANT))
     squares = GluonConfig(block_area=0, block_width=256, block_bytes=0, alone_rows=0)
     for precision in ("full", "fast"):  # aligned rows, with a partial tile
         yield Sample("gluon", plain_factor(3, 612, torch.float32, where, precision=precision), (squares, AT_ANY_SIZE))

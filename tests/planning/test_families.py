@@ -93,11 +93,15 @@ def sizes_near(draw, most):
 def draw_inputs(draw, op, options, dtype, layout, size):
     batch, n, columns = size
     matrix = layout(*batch, n, n, dtype=dtype)
-    if op is FACTOR:
-        return matrix, draw.choice([None, empty(*batch, dtype=torch.int64), empty(*batch, dtype=torch.int32)])
     columns = {"cholesky_backward": n, "cholesky_solve_backward": columns % 8 + 1}.get(op.name, columns)
-    shape = (n, columns) if op.columns_along(*options) == -1 else (columns, n)
-    return matrix, *(empty(*batch, *shape, dtype=dtype) for _ in op.operands[1:])
+    shapes = [(), (n,), (columns, n) if op.columns_along(*options) == -2 else (n, columns)]  # by rank
+
+    def operand(name, rank):
+        if name == "sizes":
+            return draw.choice([None, empty(*batch, dtype=torch.int64), empty(*batch, dtype=torch.int32)])
+        return empty(*batch, *shapes[rank], dtype=dtype)
+
+    return matrix, *map(operand, op.operands[1:], op.ranks[1:])
 
 
 def launched(plan, inputs, started):

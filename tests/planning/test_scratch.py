@@ -8,7 +8,7 @@ from dispatch.ops.factor import plain_factor
 from dispatch.planning import plans
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.runtime.program import scratch_of
-from dispatch.tiers.configs import AT_ANY_SIZE, GluonConfig, Setup, TritonConfig
+from dispatch.tiers.configs import AT_ANY_SIZE, GluonConfig, Setup, SolveConfig, TritonConfig
 
 META = torch.device("meta")
 
@@ -37,4 +37,5 @@ def test_scratch_leaves_room_for_a_temporary_factor(tier, name, n):
 def test_a_solves_scratch_is_within_its_bound(n, columns):
     op = OPS["cholesky_inverse" if columns is None else "cholesky_solve"]
     call = op.plain(10_000, n, columns, torch.float32, META, False)
-    assert scratch_share("gluon", call, "sm_80") <= (1.1 if columns is None else 0.2)
+    inverse = 2.5 if n >= SolveConfig.scaled_order else 1.1  # a large one also keeps its operands in fp16
+    assert scratch_share("gluon", call, "sm_80") <= (inverse if columns is None else 0.2)

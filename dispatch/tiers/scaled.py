@@ -1,0 +1,85 @@
+"""Large float32 solves with a factor U = Lᵀ, whose products run in split fp16 at the factorization's rate.
+
+Diagonal blocks are still solved by substitution. Each finished block of the solution is then copied to a sheet (see
+`triton_kernels.cholesky.sheets`), from which all later products read it. With D the sizes of L's rows, U D⁻¹ and D X
+are in units in which A's diagonal is about 1, and have the same product as U and X.
+"""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from dispatch.runtime.program import Launch
+from dispatch.tiers.blocked import Triangle, halves, width
+from dispatch.tiers.portable import Portable
+from triton_kernels.cholesky.product import launch_upper_identity
+from triton_kernels.cholesky.sheet_product import SheetProduct, Terms
+from triton_kernels.cholesky.sheets import Sheets, launch_row_scales, launch_split, tiles_of
+
+Scales = tuple[Tensor, Tensor]  # for a matrix's rows, and for its columns
+
+
+class ScaledFactor:
+    """U lies in the first of `count` sheets, and the other operand in the last."""
+
+    def __init__(self, tier: Portable, U: Tensor, count: int) -> None:
+        self.tier, self.U, self.sheets, self.other = tier, U, Sheets.like(U, count), count - 1
+        self.batch, self.all = U.shape[0], slice(0, U.shape[1])
+        self.leaf_rows = tier.config.leaf_rows * (2 if self.batch * U.shape[1] <= tier.config.few_rows else 1)
+
+    def prepare(self) -> Iterator[Launch]:
+        yield launch_row_scales(self.U, self.sheets)
+        yield self.split_triangle(self.U, (self.sheets.ones, self.sheets.reciprocals), 0)
+
+    def split_triangle(self, M: Tensor, scales: Scales, sheet: int) -> Launch:
+        return launch_split(M, scales, self.sheets, sheet, tiles_of(self.all, self.all), upper=True)
+
+    def triangle_product(self, C: Tensor, scales: Scales, part: str) -> Launch:
+        """The other sheet times the first one's transpose. Both are upper triangular."""
+        block = tiles_of(self.all, self.all)
+        terms = Terms(self.other * self.batch, 0, 0, block.across, 0)
+        return self.tier.sheet_product(SheetProduct(C, block, self.sheets, terms, scales, part))
+
+    def solve(self, X: Tensor, rows: slice, upper_b: bool) -> Iterator[Launch]:
+        """X := U⁻¹ X in these rows, as in `solve_blocked`. With `upper_b` X is upper triangular, and its columns have
+        no units. Otherwise column j is in those of 1 / D[j].
+        """
+        sheets, n = self.sheets, self.all.stop
+        if width(rows) <= self.leaf_rows:
+            live = slice(rows.start if upper_b else 0, n)
+            yield from self.tier.triangular(
+                self.U[:, rows, rows], X[:, rows, live], X[:, rows, live], Triangle(True, False, upper_b)
+            )
+            if rows.start > 0:
+                scales = sheets.ones if upper_b else sheets.sizes, sheets.sizes
+                yield launch_split(X.mT, scales, sheets, self.other, tiles_of(live, rows), upper=False)
+            return
+        top, bottom = halves(rows)
+        yield from self.solve(X, bottom, upper_b)
+        block, summed = tiles_of(top, slice(bottom.start if upper_b else 0, n)), tiles_of(bottom, bottom)
+        terms = Terms(0, self.other * self.batch, summed.top, summed.top + summed.down, int(upper_b))
+        scales = sheets.ones, sheets.ones if upper_b else sheets.reciprocals
+        yield self.tier.sheet_product(SheetProduct(X, block, sheets, terms, scales, "subtracted"))
+        yield from self.solve(X, top, upper_b)
+
+
+def scaled_inverse(tier: Portable, U: Tensor, Z: Tensor) -> Iterator[Launch]:
+    """U V = I,  Z := V Vᵀ.   Vᵀ is lower triangular, so it fits in U's sheet."""
+    factor, V = ScaledFactor(tier, U, 1), Z.new_empty(Z.shape).mT
+    sheets = factor.sheets
+    yield launch_upper_identity(V, factor.leaf_rows)
+    yield from factor.prepare()
+    yield from factor.solve(V, factor.all, upper_b=True)
+    yield factor.split_triangle(V, (sheets.sizes, sheets.ones), 0)
+    yield factor.triangle_product(Z, (sheets.reciprocals, sheets.reciprocals), "mirrored")
+
+
+def scaled_half_gradient(tier: Portable, U: Tensor, G: Tensor, M: Tensor) -> Iterator[Launch]:
+    """M := U⁻¹ Φ U⁻ᵀ, where Φ is the lower triangle of U G with its diagonal halved."""
+    factor = ScaledFactor(tier, U, 2)
+    sheets = factor.sheets
+    yield from factor.prepare()
+    yield factor.split_triangle(G.mT, (sheets.ones, sheets.sizes), 1)
+    yield factor.triangle_product(M.mT, (sheets.ones, sheets.ones), "halved")
+    yield from factor.solve(M.mT, factor.all, upper_b=True)
+    yield from factor.solve(M, factor.all, upper_b=False)

@@ -1,0 +1,111 @@
+"""The inverse and the factor's gradient of large float32 matrices, whose products run in split fp16."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import dispatch
+from dispatch.tiers.configs import SCALED_AT_ANY_SIZE
+from tests.support import DEVICE, GPU, Route, assert_solution, each, large, needs_gpu, normal, running, spd
+from tools.matrices import FAMILIES
+
+
+class ScaledRoute(Route):
+    def assert_ran(self, records):
+        assert self.kernel in {kernel.name for kernel in records[-1].kernels}
+
+
+ORDER = 650 if GPU else 390  # three or two leaves, the last with a partial tile
+SCALED_ROUTES = [
+    ScaledRoute("gluon", "hopper_sheet_product", ORDER, config=SCALED_AT_ANY_SIZE, label="128"),
+    ScaledRoute("gluon", "hopper_sheet_product", ORDER, config=replace(SCALED_AT_ANY_SIZE, tall_tiles=0), label="256"),
+    ScaledRoute("gluon", "sheet_product", ORDER, config=replace(SCALED_AT_ANY_SIZE, product_depth=1000)),
+    *[ScaledRoute("triton", "sheet_product", ORDER, config=SCALED_AT_ANY_SIZE, label="portable")] * GPU,
+]
+UNSCALED = replace(SCALED_AT_ANY_SIZE, scaled_order=1 << 30)
+SYMMETRIC_ROUTES = [
+    ScaledRoute("gluon", "symmetric_part", 70, torch.float64, UNSCALED),
+    ScaledRoute(
+        "gluon", "tile_product", 132, torch.float64, replace(UNSCALED, large_entries=0, large_depth=0), "halved"
+    ),
+    ScaledRoute(
+        "gluon", "hopper_product", 132, config=replace(UNSCALED, large_entries=0, large_depth=0), label="halved"
+    ),
+    ScaledRoute("triton", "symmetric_part", 20, config=UNSCALED, label="portable"),
+]
+
+
+def in_own_units(matrices, A):
+    """For an inverse or a gradient: in those in which A's diagonal is 1."""
+    units = A.diagonal(0, -2, -1).double().sqrt()
+    return matrices.double() * units[..., :, None] * units[..., None, :]
+
+
+def distance(found, exact, A):
+    found, exact = in_own_units(found, A), in_own_units(exact, A)
+    return ((found - exact).norm(dim=(-2, -1)) / exact.norm(dim=(-2, -1))).max().item()
+
+
+def gradient(cholesky, A, G, upper=False):
+    A = A.detach().requires_grad_()
+    return torch.autograd.grad(cholesky(A, upper=upper), A, G)[0]
+
+
+def assert_gradient(found, A, G, upper=False):
+    exact, theirs = (
+        gradient(torch.linalg.cholesky, A.to(each), G.to(each), upper) for each in (torch.float64, A.dtype)
+    )
+    assert torch.equal(found, found.mT)
+    assert distance(found, exact, A) <= (3 * distance(theirs, exact, A) if A.dtype == torch.float32 else 1e-12)
+
+
+@each(SCALED_ROUTES)
+@pytest.mark.parametrize("upper", [False, True])
+def test_the_inverse_in_place_and_in_any_units(route, upper):
+    A = route.spd("graded")
+    L = torch.linalg.cholesky(A)
+    factor = (L + torch.full_like(L, torch.nan).triu(1)).contiguous()
+    factor = factor.mT.contiguous() if upper else factor
+    with route.running():
+        Z = dispatch.cholesky_inverse(factor, upper, out=factor)
+    assert torch.equal(Z, Z.mT)
+    assert_solution(L.double() @ L.double().mT, Z, torch.eye(route.n, device=DEVICE), torch.cholesky_inverse(L))
+
+
+@each(SCALED_ROUTES + SYMMETRIC_ROUTES)
+@pytest.mark.parametrize("upper, size", [(False, 1.0), (True, 1e-10)])
+def test_the_gradient_in_any_units(route, upper, size):
+    A = route.spd("graded")
+    G = size * normal(*A.shape, dtype=route.dtype) / A.diagonal(0, -2, -1).sqrt().unsqueeze(-2 if upper else -1)
+    with route.running():
+        found = gradient(dispatch.cholesky, A, G, upper)
+    assert_gradient(found, A, G, upper)
+
+
+@each(SCALED_ROUTES)
+@pytest.mark.parametrize("fault", [0.0, torch.nan])
+def test_a_singular_member_spoils_no_other(route, fault):
+    L = torch.linalg.cholesky(route.spd())
+    L[0, 300, :301] = fault
+    with route.running():
+        Z = dispatch.cholesky_inverse(L)
+    assert not Z[0].isfinite().all()
+    assert_solution(
+        L[1].double() @ L[1].double().mT, Z[1], torch.eye(route.n, device=DEVICE), torch.cholesky_inverse(L[1])
+    )
+
+
+@needs_gpu
+@large
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("n", [2050, 4096])
+def test_every_family_on_the_default_route(family, n):
+    A, G, identity = spd(family, 1, n), normal(1, n, n), torch.eye(n, device=DEVICE)
+    G /= A.diagonal(0, -2, -1).sqrt()[..., None]
+    L = torch.linalg.cholesky(A)
+    with running("gluon") as records:
+        Z, found = dispatch.cholesky_inverse(L), gradient(dispatch.cholesky, A, G)
+    assert all("split_tiles" in {kernel.name for kernel in records[index].kernels} for index in (0, -1))
+    assert_solution(L.double() @ L.double().mT, Z, identity, torch.cholesky_inverse(L))
+    assert_gradient(found, A, G)
