@@ -35,15 +35,24 @@ def seconds(program: Program, setting: Setting) -> float:
         return time.perf_counter() - start
 
 
-def compare(on_torch: Program, on_dispatch: Program, repeats: int, setting: Setting = nullcontext) -> None:
-    """The second runs in `setting`. The first run of each compiles and is not timed. After that they take turns."""
-    expected = on_torch()
-    with setting(), dispatch.recording() as records:
-        difference = (on_dispatch() - expected).norm() / expected.norm()
-    rounds = [(seconds(on_torch, nullcontext), seconds(on_dispatch, setting)) for _ in range(repeats)]
-    theirs, ours = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
+def calls_in(records: list[dispatch.Record]) -> str:
     tiers = " and ".join(sorted({record.tier for record in records}))
-    calls = f"{len(records)} calls on the {tiers} tier" if records else "no calls: install() changes only CUDA"
-    print(f"   torch: {theirs:10.2f} ms on {DEVICE}")
-    print(f"dispatch: {ours:10.2f} ms, {theirs / ours:.2f} times as fast, with {calls}")
-    print(f"Relative difference of the results: {difference:.1e}")
+    return f"{len(records)} calls on the {tiers} tier" if records else "no calls: install() changes only CUDA"
+
+
+def compare(
+    on_torch: Program, on_dispatch: Program, repeats: int, setting: Setting = nullcontext, **others: Program
+) -> None:
+    """All but the first run in `setting`. The first run of each compiles and is not timed. Then they take turns."""
+    ways, expected, differences, calls = {"dispatch": on_dispatch, **others}, on_torch(), [], []
+    for program in ways.values():
+        with setting(), dispatch.recording() as records:
+            differences.append(f"{(program() - expected).norm() / expected.norm():.1e}")
+        calls.append(calls_in(records))
+    turns: list[tuple[Program, Setting]] = [(on_torch, nullcontext), *((program, setting) for program in ways.values())]
+    rounds = [[seconds(*turn) for turn in turns] for _ in range(repeats)]
+    theirs, *times = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
+    print(f"{'torch':>10}: {theirs:10.2f} ms on {DEVICE}")
+    for name, ours, made in zip(ways, times, calls, strict=True):
+        print(f"{name:>10}: {ours:10.2f} ms, {theirs / ours:.2f} times as fast, with {made}")
+    print(f"Relative difference of the results: {' and '.join(differences)}")

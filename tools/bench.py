@@ -23,6 +23,7 @@ import dispatch
 from dispatch.cli.probe import versions
 from dispatch.tiers import TIERS
 from dispatch.tiers.configs import PRECISIONS
+from tools.likelihood import SHAPES, SMALL_SHAPES, Likelihood, measure_likelihood
 from tools.matrices import spd
 from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, copy_bound, measure, sweep
 from tools.new_shapes import Job, measure_job, new_shape_jobs
@@ -38,9 +39,9 @@ STEP_SUITES: dict[str, Callable[[torch.dtype], Sequence[Step | Job]]] = {
     "refined": refined_solves,
     "new-shapes": new_shape_jobs,
 }
-JOB_SUITES = ("jobs",)  # these have their own dtypes, and small sizes for a CPU
+JOB_SUITES = ("jobs", "likelihood")  # these have their own dtypes, and small sizes for a CPU
 
-Case = Shape | Step | Job | WholeJob | ChangingJob
+Case = Shape | Step | Job | WholeJob | ChangingJob | Likelihood
 
 
 def parse_shape(text: str) -> Shape:
@@ -62,6 +63,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--job", choices=[job.name for job in whole_jobs()], action="append", help="only this of the jobs; repeatable"
     )
+    parser.add_argument("--jax", action="store_true", help="also time the likelihood under jax.jit")
     parser.add_argument("--tier", choices=TIERS, help="pin a tier")
     parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
     parser.add_argument("--layout", choices=LAYOUTS, default="plain")
@@ -85,6 +87,8 @@ def benchmark(
                 return measure_job(case, dtype, device, tier)
             case WholeJob() | ChangingJob():
                 return measure_whole_job(case, device, tier)
+            case Likelihood():
+                return measure_likelihood(case, device, tier)
         return measure(case, dtype, device, tier, layout, precision)
 
     rows = [row_of(case) for case in progress]
@@ -181,6 +185,10 @@ def chosen_cases(parser: argparse.ArgumentParser, options: argparse.Namespace) -
         if any(map(needs_gpytorch, jobs)) and importlib.util.find_spec("gpytorch") is None:
             parser.error("the Gaussian processes need GPyTorch. Install it with: pip install -e '.[examples]'")
         return jobs
+    if options.suite == "likelihood":
+        if options.jax and importlib.util.find_spec("jax") is None:
+            parser.error("--jax needs JAX. Install it with: pip install 'jax[cuda]'")
+        return [Likelihood(*shape, options.jax) for shape in (SMALL_SHAPES if small else SHAPES)]
     if not options.shape and small:
         parser.error("the suites are sized for a GPU, and there is none. Name a small shape, like --shape 64x256.")
     dtype = getattr(torch, options.dtype)
@@ -205,8 +213,9 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"--precision {options.precision} is for float32. Leave out one of --precision and --dtype.")
     if options.suite in JOB_SUITES and options.dtype != "float32":
         parser.error(f"--suite {options.suite} chooses its own dtypes. Leave out --dtype.")
-    if options.job and options.suite != "jobs":
-        parser.error("--job is for one suite. Pass --suite jobs with it.")
+    for flag, given, suite in ("--job", options.job, "jobs"), ("--jax", options.jax, "likelihood"):
+        if given and options.suite != suite:
+            parser.error(f"{flag} is for one suite. Pass --suite {suite} with it.")
     shapes = chosen_cases(parser, options)
     try:
         report = benchmark(shapes, options.dtype, options.tier, options.layout, options.precision)

@@ -1,6 +1,7 @@
 """The benchmark's suite of whole jobs: their sizes, and one row of their report."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -58,6 +59,12 @@ def whole_jobs(small: bool = False) -> list[WholeJob | ChangingJob]:
         WholeJob("equaliser", jobs.equaliser, complex64, sizes(batch=(65_536, 5), n=(16, 6), columns=(4, 2)), 1e-4),
         ChangingJob(changing_batch, float32),
         ChangingJob(growing_gp, float64),
+        exact_gp._replace(
+            name="exact_gp_log_prob",
+            ours=functools.partial(jobs.exact_gp, log_prob=dispatch.gaussian_log_prob),
+            peer=("GPyTorch's estimate", functools.partial(jobs.exact_gp, estimates=True)),
+            extra=True,
+        ),
         WholeJob("gptq_chain", jobs.gptq_chain, float32, sizes(n=(4096, 20)), 1e-4, extra=True),
         WholeJob("gptq_layer", jobs.gptq_layer, float32, sizes(n=(4096, 20)), 1e-2, extra=True),
     ]

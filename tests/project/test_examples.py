@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import GPU, ROOT, SM, installed, python, running
+from tests.support import DEVICE, GPU, ROOT, SM, installed, python, running
 
 THROUGH_LIBRARIES = [
     ("gp_regression", "--outputs 2 --points 40 --steps 3", 1e-4),
@@ -19,14 +19,16 @@ DIRECT = [("kalman_filter", "--targets 50 --steps 5", 1e-5), ("gptq", "--feature
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name, arguments, tolerance", THROUGH_LIBRARIES + DIRECT)
-def test_both_ways_agree(name, arguments, tolerance):
+def test_all_ways_agree(name, arguments, tolerance):
     result = python(f"examples/{name}.py", *arguments.split(), "--repeats", 1)
     assert result.returncode == 0, result.stderr
-    theirs, ours, difference = result.stdout.splitlines()
+    theirs, *ours, differences = result.stdout.splitlines()
     assert re.match(r" +torch: +[\d.]+ ms", theirs)
-    assert re.match(r"dispatch: +[\d.]+ ms", ours)
-    assert ("on the gluon tier" in ours) == (GPU and SM >= 80)
-    assert float(difference.split()[-1]) <= tolerance
+    ways = ["dispatch", "likelihood"] if name == "gp_regression" else ["dispatch"]
+    for way, line, difference in zip(ways, ours, differences.partition(":")[2].split("and"), strict=True):
+        assert re.match(rf" *{way}: +[\d.]+ ms", line)
+        assert ("on the gluon tier" in line) == (GPU and SM >= 80)
+        assert float(difference) <= tolerance
 
 
 @pytest.mark.skipif(GPU, reason="with a GPU, the scripts themselves run the kernels")
@@ -52,3 +54,78 @@ def test_unmodified_libraries_get_the_same_results_from_the_kernels(name, functi
     expected = program(*sizes)
     with installed(), running("gluon"):
         assert (program(*sizes) - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.fixture
+def gp_regression(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    with torch.random.fork_rng():
+        yield importlib.import_module("gp_regression")
+
+
+def botorch_model(kind):
+    """All have priors. `gp_regression` must have been imported, for the sake of torch 2.16."""
+    import gpytorch
+    from botorch import models
+
+    torch.manual_seed(0)
+    x = torch.rand(14, 2, dtype=torch.float64, device=DEVICE)
+    y = (4 * x).sin() + 0.1 * torch.randn_like(x)
+    if kind == "batch":
+        return models.SingleTaskGP(x, y)
+    if kind == "tasks":
+        return models.KroneckerMultiTaskGP(x, y)
+    if kind == "fixed noise":
+        return models.SingleTaskGP(x, y[:, :1], torch.full_like(y[:, :1], 0.01))
+    if kind == "added loss":
+        noise = gpytorch.likelihoods.GaussianLikelihood(noise_prior=gpytorch.priors.GammaPrior(1.1, 0.5))
+        kernel = gpytorch.kernels.InducingPointKernel(gpytorch.kernels.RBFKernel(), x[:4].clone(), noise)
+        return models.SingleTaskGP(x, y[:, :1], likelihood=noise, covar_module=kernel)
+    return models.SingleTaskGP(x, y[:, :1])
+
+
+@pytest.mark.parametrize("kind", ["plain", "batch", "tasks", "fixed noise", "added loss"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_likelihood_class_has_gpytorchs_value_and_gradients(kind, gp_regression):
+    def value_and_gradients(loss):
+        model = botorch_model(kind).train()
+        value = loss(model.likelihood, model)(model(*model.train_inputs), model.train_targets, *model.train_inputs)
+        assert list(model.named_priors())
+        assert bool(list(model.added_loss_terms())) == (kind == "added loss")
+        return value, *torch.autograd.grad(value.sum(), list(model.parameters()))
+
+    expected = value_and_gradients(gp_regression.ExactMarginalLogLikelihood)
+    with running("gluon") as records:
+        found = value_and_gradients(gp_regression.FactoredLogLikelihood)
+    assert records[0].op == "gaussian_log_prob"
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["plain", "batch"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_botorch_fits_with_the_likelihood_class(kind, gp_regression):
+    from botorch.fit import fit_gpytorch_mll
+
+    def fitted(loss):
+        model = botorch_model(kind)
+        assert not fit_gpytorch_mll(loss(model.likelihood, model)).training
+        return list(model.parameters())
+
+    expected = fitted(gp_regression.ExactMarginalLogLikelihood)
+    with running("gluon" if GPU else "torch") as records:
+        found = fitted(gp_regression.FactoredLogLikelihood)
+    assert records[0].op == "gaussian_log_prob"
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_likelihood_class_raises_what_botorch_recovers_from(gp_regression):
+    from botorch.optim.utils.common import _handle_numerical_errors
+
+    model = botorch_model("plain").train()
+    model.likelihood.noise_covar.raw_noise.data.fill_(-1)
+    with pytest.raises(torch.linalg.LinAlgError) as raised:
+        gp_regression.FactoredLogLikelihood(model.likelihood, model)(model(*model.train_inputs), model.train_targets)
+    loss, _ = _handle_numerical_errors(raised.value, torch.zeros(1).numpy())
+    assert torch.tensor(loss).isnan()

@@ -1,4 +1,4 @@
-"""The benchmark's suite of whole jobs, at its small sizes."""
+"""The benchmark's suites of whole jobs and of likelihoods, at their small sizes."""
 
 import importlib.util
 import json
@@ -10,7 +10,7 @@ import torch
 import dispatch
 from dispatch import drop_in
 from tests.support import DEVICE, GPU, SM, running
-from tools import bench, jobs, timing, whole_jobs
+from tools import bench, jobs, likelihood, timing, whole_jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -22,8 +22,10 @@ JOBS = {job.name: job for job in whole_jobs.whole_jobs(small=True)}
 def briefly(monkeypatch):
     """Small sizes on a GPU too, and as few turns as give a time."""
     monkeypatch.setattr(bench, "whole_jobs", lambda small=True: list(JOBS.values()))
+    monkeypatch.setattr(bench, "SHAPES", likelihood.SMALL_SHAPES)
     monkeypatch.setattr(timing, "ROUNDS", 2)
     monkeypatch.setattr(timing, "WARMING", 1)
+    monkeypatch.setattr(likelihood, "CALLS", 2)
     with torch.random.fork_rng():
         yield
 
@@ -41,9 +43,10 @@ def test_the_suite_of_jobs(capsys):
     counted = [row["torch_us"] / row["us"] for row in rows.values() if not row["extra"]]
     assert len(counted) == 10
     assert report["geometric_mean"] == pytest.approx(statistics.geometric_mean(counted), rel=1e-12)
+    assert rows["exact_gp_log_prob"]["peer_difference"] > 100 * rows["exact_gp_log_prob"]["difference"]
     bench.show(report)
     shown = capsys.readouterr().out
-    assert all(text in shown for text in (*JOBS, "not in the geometric mean"))
+    assert all(text in shown for text in (*JOBS, "GPyTorch's estimate takes", "not in the geometric mean"))
 
 
 def test_jobs_are_chosen_by_name(capsys):
@@ -92,7 +95,29 @@ def test_gptq_in_blocks_is_gptq_column_by_column(monkeypatch):
     torch.testing.assert_close([loss(8), loss(1)], [loss(20)] * 2)
 
 
-@pytest.mark.parametrize("arguments, text", [("--suite jobs", "need GPyTorch")])
+def test_the_suite_of_likelihoods(capsys):
+    rows = report_of("--suite likelihood", capsys)["rows"]
+    assert [(row["batch"], row["n"], row["tier"]) for row in rows] == [(5, 12, BEST_TIER), (1, 70, BEST_TIER)]
+    assert all(0 < row["error"] <= 3 * row["torch_error"] < 1000 for row in rows)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("jax") is None, reason="needs JAX")
+def test_jax_computes_the_same_gradient(capsys):
+    report = report_of("--suite likelihood --jax", capsys)
+    assert all(0 < row["peer_error"] <= 10 * row["torch_error"] for row in report["rows"])
+    bench.show(report)
+    assert "jax.jit takes" in capsys.readouterr().out
+
+
+def test_an_inaccurate_gradient_fails_the_benchmark(monkeypatch, capsys):
+    right = dispatch.gaussian_log_prob
+    monkeypatch.setattr(dispatch, "gaussian_log_prob", lambda A, x: 1.001 * right(A, x))
+    assert bench.main(["--suite", "likelihood"]) == 1
+    assert "gaussian_log_prob 5x12: the error is" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments, text", [("--suite jobs", "need GPyTorch"), ("--suite likelihood --jax", "JAX")])
 def test_a_missing_package_is_named(arguments, text, monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(SystemExit, match="2"):

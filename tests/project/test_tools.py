@@ -104,6 +104,7 @@ def test_probe_refuses_a_malformed_table(own_tables, fresh_caches, capsys):
         (bench.main, ["--suite", "jobs", "--dtype", "float64"], "its own dtypes"),
         (bench.main, ["--suite", "jobs", "--job", "kfak"], "invalid choice"),
         (bench.main, ["--job", "kfac"], "Pass --suite jobs"),
+        (bench.main, ["--suite", "jobs", "--jax"], "Pass --suite likelihood"),
         (bench.main, ["--shape", "64"], "like 64x256"),
         (bench.main, ["--shape", "0x8"], "like 64x256"),
         (bench.main, ["--shape", "2x8", "--plot", "no/such/folder.png"], "folder that exists"),
