@@ -98,16 +98,10 @@ def reduced_at_any_size():
 
 
 @contextmanager
-def installed():
+def installed(**options):
     """With no GPU, the same replacements go behind torch's CPU operators."""
-    if GPU:
-        dispatch.install()
-    else:
-        drop_in._library = drop_in.replace_operators("CPU")
-    try:
+    with mock.patch.object(drop_in, "DISPATCH_KEY", DEVICE.type.upper()), dispatch.install(**options):
         yield
-    finally:
-        dispatch.uninstall()
 
 
 @contextmanager

@@ -4,9 +4,11 @@ The replacements sit below autograd, `vmap` and autocast, so torch's own rules f
 code reaches them too. `derivatives` has what is added in autograd's own layer, and `plans` finds the plans.
 """
 
+import os
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -15,12 +17,14 @@ from torch import Tensor
 from dispatch import records
 from dispatch.bridge.failures import check_info
 from dispatch.call import Inputs, Op
+from dispatch.drop_in import plans
 from dispatch.drop_in.derivatives import replace_derivatives
 from dispatch.drop_in.plans import installed_tier, plan_for, plan_for_outs
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
 from dispatch.ops.factor import FACTOR
 from dispatch.ops.solve_triangular import SOLVE_TRIANGULAR
+from dispatch.planning.checks import check_flag
 from dispatch.planning.execution import describe
 from dispatch.planning.selection import retry_if_due
 from dispatch.runtime.internals import unregister
@@ -28,27 +32,46 @@ from dispatch.tiers.torch_tier import torchs_own
 
 Request = tuple[Op, Inputs, tuple[Any, ...]] | None  # as `execution.run` takes them; None to leave the call to torch
 
+DISPATCH_KEY = "CUDA" if torch.backends.cuda.is_built() else None
+
 _library: torch.library.Library | None = None
 _lock = threading.Lock()
 
 
-def install() -> None:
+def install(*, wait: bool = True) -> AbstractContextManager[object]:
     """Route `torch.linalg.cholesky`, `cholesky_ex` and `solve_triangular`, `torch.cholesky_solve` and
-    `torch.cholesky_inverse` on CUDA tensors to this library, in the whole process. A second call does nothing.
+    `torch.cholesky_inverse` on CUDA tensors to this library, in the whole process. A second call only sets `wait`.
+
+    With `wait=False`, a call whose kernels are not compiled yet goes to torch's own, while other processes compile
+    them. The last bits of results may then differ from run to run. `torch.use_deterministic_algorithms` makes it wait.
+
+    The result can be used in a `with` statement, whose end puts back the state before this call.
     """
-    global _library
-    with _lock:
-        if _library is None and torch.backends.cuda.is_built():
-            _library = replace_operators("CUDA")
+    check_flag("install", "wait", wait)
+    if not wait and os.name != "posix":
+        raise NotImplementedError("install: wait=False needs POSIX processes. Run `python -m dispatch --warm` instead.")
+    undo = ExitStack()
+    undo.callback(switch, *switch(True, wait))
+    return undo
 
 
 def uninstall() -> None:
     """Give torch its own kernels back. Does nothing if they were not replaced."""
+    switch(False, True)
+
+
+def switch(installed: bool, wait: bool) -> tuple[bool, bool]:
+    """Returns the state before."""
     global _library
     with _lock:
-        if _library is not None:
+        before = _library is not None, plans.waits
+        plans.waits = wait
+        if installed and _library is None and DISPATCH_KEY is not None:
+            _library = replace_operators(DISPATCH_KEY)
+        elif not installed and _library is not None:
             unregister(_library)
             _library = None
+    return before
 
 
 def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Request:

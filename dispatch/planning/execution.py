@@ -16,7 +16,7 @@ import torch
 
 from dispatch import records
 from dispatch.call import Call, Inputs, Op, Plan, Results
-from dispatch.planning.selection import CACHES, retry_if_due, select
+from dispatch.planning.selection import FAMILY_CACHES, PLAN_CACHES, is_deferred, is_overtaken, retry_if_due, select
 from dispatch.planning.traced import Trace
 from dispatch.runtime.internals import read_address
 from dispatch.runtime.program import ALIGNMENT, View
@@ -61,9 +61,12 @@ def cached(make: Callable[[Call], Planned]) -> Callable[..., Planned]:
                 numbers += *tensor[0], *tensor[1]
             kind.append(tensor and (len(tensor[1]), tensor[2:]))
         families = families_of(op, options, *kind)
-        for family in families:
-            if (plan := family(*numbers)) is not NotImplemented:
+        for family in tuple(families):
+            if (plan := family(*numbers)) is NotImplemented:
+                continue
+            if not is_overtaken(getattr(plan, "run", None)):
                 break
+            families[:] = [other for other in families if other is not family]
         else:
             trace = Trace(numbers)
             family = trace.function(make(call_of(op, options, kind, iter(trace.inputs))))
@@ -72,7 +75,8 @@ def cached(make: Callable[[Call], Planned]) -> Callable[..., Planned]:
             families[:] = [family, *(other for other in families if other is not family)][:MOST_FAMILIES]
         return plan
 
-    CACHES.extend((families_of, plan_for))
+    FAMILY_CACHES.append(families_of)
+    PLAN_CACHES.append(plan_for)
     return plan_for
 
 
@@ -92,9 +96,12 @@ def plan(op: Op, inputs: Inputs, options: tuple[Any, ...], out: torch.Tensor | N
 
 
 def run_on_kernels(op: Op, inputs: Inputs, options: tuple[Any, ...]) -> Results:
-    """For a derivative's steps as one plan, which saves host time. Returns nothing if no kernel of ours would run."""
+    """For a derivative's steps as one plan, which saves host time. Returns nothing if no kernel of ours would run.
+
+    If they are only not compiled yet, it runs `on_torch`, as the separate steps would ask for yet other kernels.
+    """
     record, replay = plan(op, inputs, options)
-    if record.tier == "torch" or not record.kernels:
+    if (record.tier == "torch" and not is_deferred(replay)) or not record.kernels:
         retry_if_due(replay)  # as running it would have
         return ()
     results = replay(inputs)

@@ -21,7 +21,7 @@ from dispatch.records import FrozenMapping, Kernel, Record
 from dispatch.runtime import runners
 from dispatch.runtime.capabilities import PRIMITIVES
 from dispatch.runtime.program import Memory, Program, View, one_stride
-from dispatch.tiers.known_answers import check_products
+from dispatch.tiers.known_answers import check_products, kinds_to_check
 
 
 def make_plan(tier: str, call: Call, setup: Setup) -> Plan:
@@ -136,8 +136,13 @@ def compiled_plan(record: Record, program: Program, setup: Setup) -> Plan:
     """Completes the record with the program's kernels."""
     device = setup.device
     check_grids(record.op, program, device)
-    check_products(program.launches, record.device, device)
     make_runner = runners.interpreted_runner if device.interpreted or setup.emulated else runners.native_runner
+    if not (setup.waits or device.interpreted or setup.emulated):
+        from dispatch.runtime import background
+
+        checks = [launch for kind in kinds_to_check(program.launches, device) for launch in kind.program().launches]
+        background.require([*program.launches, *checks], record.device, device)
+    check_products(program.launches, record.device, device)
     functions = dict.fromkeys(kernel.fn for kernel, _, _ in program.launches)
     kernels = tuple(Kernel(each.__name__, each.__module__.partition("_kernels")[0]) for each in functions)
     return Plan(replace(record, kernels=kernels, config=program.config), make_runner(program, record.device, device))

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Result = TypeVar("Result")
 
@@ -47,6 +47,14 @@ class TierFailure(Exception):
 
     def __str__(self) -> str:
         return self.reason
+
+
+class Compiling(Exception):
+    """A route's kernels are not ready, and the caller does not want to wait for these jobs."""
+
+    def __init__(self, reason: str, jobs: tuple[Future[Any], ...]) -> None:
+        super().__init__(reason)
+        self.jobs = jobs
 
 
 def is_due(retry_at: float) -> bool:

@@ -51,6 +51,9 @@ class Variant(NamedTuple):
     options: tuple[tuple[str, Any], ...]
 
 
+Key = tuple[Variant, torch.device]  # a kernel that has been loaded belongs to one GPU
+
+
 @contextlib.contextmanager
 def asking_triton() -> Iterator[None]:
     try:
@@ -114,60 +117,109 @@ def variant_of(launch: Launch) -> Variant:
     return Variant(kernel, types, tuple(constants), tuple(aligned), tuple(options.items()))
 
 
-def compile_variant(variant: Variant, device: Capabilities) -> CompiledKernel:
+def source_of(variant: Variant) -> ASTSource:
     signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
     attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in variant.aligned}
-    # Fusion is part of the kernels' accuracy, and Triton has announced that it will default to off.
-    options = dict(variant.options, enable_fp_fusion=True)
     with asking_triton():
         source_type = ASTSource
         if variant.kernel.is_gluon():
             from triton.experimental.gluon._runtime import GluonASTSource
 
             source_type = GluonASTSource
-        source = source_type(variant.kernel, signature, dict(variant.constants), attributes)
+        return source_type(variant.kernel, signature, dict(variant.constants), attributes)
+
+
+def compile_variant(variant: Variant, device: Capabilities, source: ASTSource | None = None) -> CompiledKernel:
+    # Fusion is part of the kernels' accuracy, and Triton has announced that it will default to off.
+    options, source = dict(variant.options, enable_fp_fusion=True), source or source_of(variant)
+    with asking_triton():
         return triton.compile(source, GPUTarget(device.backend, device.sm or device.arch, device.warp_size), options)
 
 
-# Both by variant and GPU, since a kernel that has been loaded belongs to one GPU.
-_compiled: Once[CompiledKernel] = Once()
+class NotOnDisk(Exception):
+    pass
+
+
+def from_disk(variant: Variant, device: Capabilities) -> CompiledKernel | None:
+    """Triton cannot be asked only to look in its cache. But if it finds nothing, its next step is `make_ir`."""
+
+    def stop(*_: Any, **__: Any) -> None:
+        raise NotOnDisk
+
+    source = source_of(variant)
+    source.make_ir = stop
+    try:
+        return compile_variant(variant, device, source)
+    except TierFailure as failure:
+        if isinstance(failure.__cause__, NotOnDisk):
+            return None
+        raise
+
+
+_compiled: Once[CompiledKernel] = Once()  # both by `Key`
 _loaded: Once[CompiledKernel] = Once()
 # Triton 3.6 builds a launcher in C for each kernel. With no compiler for that, compiling more kernels wastes time.
 _no_c_compiler: TierFailure | None = None
 
 
+def is_loaded(key: Key) -> bool:
+    return key in _loaded.results
+
+
+def adopt(key: Key, kernel: CompiledKernel) -> None:
+    """For `load` to use, in place of compiling."""
+    _compiled.get(key, lambda: kernel)
+
+
+def check_c_compiler() -> None:
+    if _no_c_compiler is not None:
+        raise replace(_no_c_compiler)
+    toolchain.check_driver()
+
+
 def load(launches: Sequence[Launch], device: torch.device, capabilities: Capabilities) -> list[CompiledKernel]:
     """Each launch's kernel, ready to run on a GPU of this machine. Those that are new compile in parallel."""
     keys = [(variant_of(launch), device) for launch in launches]
-    if new := [key for key in dict.fromkeys(keys) if key not in _loaded.results]:
-        if _no_c_compiler is not None:
-            raise replace(_no_c_compiler)
-        toolchain.check_driver()
+    new = [key for key in dict.fromkeys(keys) if not is_loaded(key)]
+    if jobs := {key: partial(compile_variant, key[0], capabilities) for key in new if key not in _compiled.results}:
+        check_c_compiler()
         toolchain.check_architecture(capabilities)
-        jobs = {key: partial(compile_variant, key[0], capabilities) for key in new}
         futures = [in_thread(partial(_compiled.get, key, job)) for key, job in jobs.items()]
         if wait(futures, PATIENCE).not_done:
             logging.getLogger("dispatch").warning(
                 "gluon-cholesky: compiling kernels, which Triton then keeps on disk. "
                 "`python -m dispatch --warm` does this ahead of time."
             )
-        for key, future in zip(new, futures, strict=True):
-            _loaded.get(key, partial(load_code, future.result(), device))
+        for future in futures:
+            future.result()
+    for key in new:
+        _loaded.get(key, partial(load_code, _compiled.results[key], device))
     return [_loaded.results[key] for key in keys]
 
 
 def load_code(kernel: CompiledKernel, device: torch.device) -> CompiledKernel:
-    global _no_c_compiler
-    with torch.cuda.device(device):
-        try:
-            kernel[1, 1, 1]  # builds the launcher, loads the code and checks it against the GPU's limits
-        except Exception as error:  # Triton raises many types, from the C compiler to the driver
-            if "out of memory" in str(error):  # no tier could run without the GPU's memory
-                raise torch.OutOfMemoryError(f"cannot load a kernel: {error}. Free some GPU memory.") from error
-            if (failure := toolchain.c_compiler_failure(error)) and failure.retry_at == math.inf:
-                _no_c_compiler = replace(failure)
-            raise failure or failure_from(error, "a kernel failed to load", SEE_THE_PROBE) from error
+    with torch.cuda.device(device), loading():
+        kernel[1, 1, 1]  # builds the launcher, loads the code and checks it against the GPU's limits
     return kernel
+
+
+def build_launcher(kernel: CompiledKernel) -> None:
+    """Leaves it in Triton's disk cache, where `load_code` will find it. Does not touch the GPU."""
+    with loading():
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    global _no_c_compiler
+    try:
+        yield
+    except Exception as error:  # Triton raises many types, from the C compiler to the driver
+        if "out of memory" in str(error):  # no tier could run without the GPU's memory
+            raise torch.OutOfMemoryError(f"cannot load a kernel: {error}. Free some GPU memory.") from error
+        if (failure := toolchain.c_compiler_failure(error)) and failure.retry_at == math.inf:
+            _no_c_compiler = replace(failure)
+        raise failure or failure_from(error, "a kernel failed to load", SEE_THE_PROBE) from error
 
 
 def starter(compiled: CompiledKernel, launch: Launch, capabilities: Capabilities) -> Starter:

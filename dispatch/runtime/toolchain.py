@@ -27,16 +27,23 @@ def check_architecture(device: Capabilities) -> None:
 
 def try_compiling(device: Capabilities) -> None:
     command = [sys.executable, "-P", str(TRIAL), device.backend, device.arch, str(device.warp_size)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}  # so that it finds this Triton
     reason = "Triton {}.{} cannot compile for {}".format(*device.triton, device.arch)
     remedy = "Install a Triton that supports this GPU"
     try:
-        trial = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+        trial = subprocess.run(command, env=child_environment(), capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise failure_from(error, reason, remedy, every_tier=True) from error
     if trial.returncode != 0:
-        report = RuntimeError(f"{cause_in(trial.stderr)}; status {trial.returncode}".removeprefix("; "))
-        raise failure_from(report, reason, remedy, every_tier=True)
+        raise failure_from(report_of(trial.stderr, trial.returncode), reason, remedy, every_tier=True)
+
+
+def child_environment() -> dict[str, str]:
+    """In which another Python finds this Triton and this package."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+def report_of(stderr: str, status: int) -> RuntimeError:
+    return RuntimeError(f"{cause_in(stderr)}; status {status}".removeprefix("; "))
 
 
 def check_driver() -> None:
