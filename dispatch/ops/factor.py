@@ -153,7 +153,7 @@ class FactorBackward(Op):
         yield launch_symmetric_part(M, gA)
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
-        for tier in ("gluon", "triton") if dtype == torch.float32 else ():
+        for tier in ("triton", "gluon") if dtype == torch.float32 else ():
             yield Sample(tier, self.plain(3, 384, 384, dtype, where, False), (SCALED_AT_ANY_SIZE,))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:

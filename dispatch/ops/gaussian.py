@@ -180,7 +180,7 @@ class Gaussian(Operator):
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
         yield from (
-            Sample(tier, self.plain(5, 20, None, dtype, where, self.name, ragged=True)) for tier in ("gluon", "triton")
+            Sample(tier, self.plain(5, 12, None, dtype, where, self.name, ragged=True)) for tier in ("gluon", "triton")
         )
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
@@ -240,7 +240,7 @@ class Backward(Op):
         yield tier.gaussian(A, x, sizes, g, *results)
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
-        yield from (Sample(tier, self.plain(5, 20, None, dtype, where, ragged=True)) for tier in ("gluon", "triton"))
+        yield from (Sample(tier, self.plain(5, 12, None, dtype, where, ragged=True)) for tier in ("gluon", "triton"))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
         yield from [self.plain(8, n, None, dtype, where)] * (n <= LARGEST_NOT_KEPT)

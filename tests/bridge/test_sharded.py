@@ -39,7 +39,8 @@ def system(*batch):
 def everything(A, B):
     (L, info), solved = dispatch.cholesky_ex(A), dispatch.solve_ex(A, B)
     triangular = dispatch.solve_triangular(L, B, upper=False)
-    return L, info, *solved, triangular, dispatch.cholesky_solve(B, L), dispatch.cholesky_inverse(L)
+    density = dispatch.gaussian_log_prob_ex(A, B[..., 0])
+    return L, info, *solved, *density, triangular, dispatch.cholesky_solve(B, L), dispatch.cholesky_inverse(L)
 
 
 def each_rank_works_on_its_own_members(mesh):
@@ -66,6 +67,18 @@ def gradients_and_replicated_operands(mesh):
             inputs = [each.detach().requires_grad_() for each in inputs]
             loss = gathered(dispatch.solve(*inputs)).sin().sum() + gathered(dispatch.logdet(inputs[0])).sum()
             outcomes.append([loss, *map(gathered, torch.autograd.grad(loss, inputs))])
+        torch.testing.assert_close(*outcomes)
+
+
+def points_that_share_a_replicated_covariance(mesh):
+    for n in (4, 66):  # the larger keeps its factor
+        whole = spd("wishart", 1, n, torch.float64)[0], torch.linspace(-1, 1, 3 * n, dtype=torch.float64).view(3, n)
+        sharded = [distribute_tensor(each, mesh, [at]) for each, at in zip(whole, (Replicate(), Shard(0)), strict=True)]
+        outcomes = []
+        for inputs, gathered in ((whole, torch.clone), (sharded, DTensor.full_tensor)):
+            inputs = [each.detach().requires_grad_() for each in inputs]
+            p = gathered(dispatch.gaussian_log_prob(*inputs))
+            outcomes.append([p, *map(gathered, torch.autograd.grad(p.sin().sum(), inputs))])
         torch.testing.assert_close(*outcomes)
 
 
@@ -145,6 +158,7 @@ def refusals(mesh):
 CHECKS = [
     each_rank_works_on_its_own_members,
     gradients_and_replicated_operands,
+    points_that_share_a_replicated_covariance,
     second_derivatives_are_right_or_refused,
     out_and_sizes,
     ragged_solves,

@@ -91,6 +91,17 @@ def test_solves_do_not_synchronise_and_replay_with_new_data(route):
         assert_replays(solves, lambda seed: route.system(seed=seed))
 
 
+@pytest.mark.parametrize("tier", ["gluon", "triton"])
+@pytest.mark.parametrize("batch, n, points", [(3, 20, ()), (3, 20, (50, 1)), (3, 100, ()), (1, 3072, ())], ids=str)
+def test_the_likelihood_and_its_gradient_replay_with_new_data(tier, batch, n, points):
+    def with_gradient(A, x):
+        p, info = dispatch.gaussian_log_prob_ex(A := A.detach().requires_grad_(), x)
+        return p.detach(), info, *torch.autograd.grad(p.sum(), A)
+
+    with running(tier):
+        assert_replays(with_gradient, lambda seed: (spd("wishart", batch, n, seed=seed), normal(*points, n, seed=seed)))
+
+
 @pytest.mark.parametrize("batch", [1, 3])
 def test_the_inverse_on_the_torch_tier_does_not_synchronise(batch):
     L = 2 * torch.eye(20, device=DEVICE).repeat(batch, 1, 1)

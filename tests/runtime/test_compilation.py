@@ -17,7 +17,10 @@ HOPPER = {"hopper_panel", "hopper_update"}
 PORTABLE = {"factor_block", "solve_below", "dot_update"}
 SOLVES = {"solve_q4", "clear_flags", "vector_solve", "tile_solve", "tile_product"}
 PORTABLE_SOLVES = {"eliminate", "tiny_solve", "substitute", "identity", "tiny_product", "dot_product", "solve_gradient"}
-PORTABLE_SOLVES |= {"residual"}
+PORTABLE_SOLVES |= {"residual", "density_gradient"}
+HOPPER_PRODUCTS = {"hopper_product", "hopper_sheet_product"}
+SHEETS = {"upper_identity", "row_scales", "split_tiles", "sheet_product"}
+GAUSSIAN, PORTABLE_GAUSSIAN = {"gaussian_q4", "gaussian_gradient_q4"}, {"gaussian_tile", "log_density"}
 
 
 def names(tier, dtype, ragged=False, precision="full"):
@@ -33,12 +36,15 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     expected = set() if arch in ("sm_75", "gfx942") else EITHER_DTYPE
     single = expected and expected | {"two_q4_64"} | (HOPPER if arch == "sm_90" else set())
     assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
-    assert names(gluon, "float32") == (single and single | SOLVES | ({"hopper_product"} if arch == "sm_90" else set()))
+    assert names(gluon, "float32") == (single and single | SOLVES | (HOPPER_PRODUCTS if arch == "sm_90" else set()))
     assert names(gluon, "float64") == (expected and expected | SOLVES - {"clear_flags"})  # which has no dtype
-    assert names(gluon, "float32", ragged=True) == single - {"eight_q4", "two_q4_64"}  # these share four_q4's body
-    assert names(gluon, "float64", ragged=True) == expected - {"eight_q4"}
-    assert names(triton, "float32") == names(triton, "float64") == PORTABLE | PORTABLE_SOLVES
-    assert names(triton, "float32", ragged=True) == PORTABLE
+    ragged = expected and expected - {"eight_q4"} | GAUSSIAN  # `eight_q4` and `two_q4_64` share `four_q4`'s body
+    assert names(gluon, "float32", ragged=True) == ragged | single & HOPPER
+    assert names(gluon, "float64", ragged=True) == ragged
+    assert names(triton, "float64") == PORTABLE | PORTABLE_SOLVES
+    sheets = set() if arch == "sm_75" else SHEETS
+    assert names(triton, "float32") == PORTABLE | PORTABLE_SOLVES | {"symmetric_part"} | sheets
+    assert names(triton, "float32", ragged=True) == PORTABLE | PORTABLE_GAUSSIAN
     blocked = single & {"prepare", "ryuko_panel", "split_update", *HOPPER}
     assert names(gluon, "float32", precision="fast") == blocked - {"prepare"}  # which is that of full precision
     assert names(gluon, "float32", precision="coarse") == (blocked if arch in ("sm_90", "sm_120") else set())
