@@ -25,6 +25,7 @@ from pathlib import Path
 sys.path.insert(0, "")
 import torch, triton.compiler.code_generator, dispatch
 from dispatch.runtime import background
+from dispatch.tiers import known_answers
 from tests.support import DEVICE, GPU, normal, spd
 
 if not GPU:
@@ -37,7 +38,8 @@ if not GPU:
     ctypes.c_void_p.in_dll(driver, "report").value = ctypes.cast(launched, ctypes.c_void_p).value
     torch._C._cuda_getDevice = lambda: None
     runners.gpu_allocator = lambda: lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
-    selection.ASSUMED.append(Setup(capabilities.of_arch("sm_90")))
+    selection.ASSUMED.append(Setup(device := capabilities.of_arch("sm_90")))
+    known_answers.TRUSTED.add((device.arch, device.triton))  # the stand-in runs nothing, so no answer is right
     dispatch.drop_in.DISPATCH_KEY = "CPU"
 
 def no_compiling(*_, **__):
@@ -227,7 +229,6 @@ def test_no_process_is_left_behind(run, tmp_path, ending, status):
 @needs_gpu
 def test_large_and_untried_kernels_give_right_gradients_throughout(run):
     code = """
-from dispatch.tiers import known_answers
 known_answers.TRUSTED.clear()
 dispatch.install(wait=False)
 until(lambda: tiers_of(lambda: (likelihood(70), likelihood(300, torch.float32))) == {"gluon"})
