@@ -21,6 +21,10 @@ from dispatch.tiers.configs import EVERY_VARIANT
 from dispatch.tiers.known_answers import Kind
 
 DTYPES = (torch.float32, torch.float64)
+# Kernels are compiled for each order up to 8, and for blocks of rows up to 64. Beyond, an order only chooses the route:
+# 784 has unequal halves, 3072 is large enough for split fp16, and 20480 has updates of every depth.
+ROUND_ORDERS = (8, 12, 16, 24, 32, 48, 64, 128, 512, 784, 2048, 3072, 20480)
+ORDERS = (*range(1, 8), *(n + extra for n in ROUND_ORDERS for extra in (0, 1)))
 
 
 def program_of(sample: Sample | Kind, device: Capabilities) -> Program:
@@ -46,9 +50,8 @@ def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
 
 
 def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
-    """What unpinned calls on contiguous input launch: each size class, aligned and not, lower and upper."""
-    sizes = [*range(1, 66), *(size + extra for size in (96, 128, 512, 1024, 2048, 16384) for extra in (0, 1, 2, 4))]
-    for op, dtype, n in itertools.product(OPS.values(), DTYPES, sizes):
+    """What unpinned calls on dense input and their gradients launch, at each class of size, aligned and not."""
+    for op, dtype, n in itertools.product(OPS.values(), DTYPES, ORDERS):
         for call in op.everyday(n, dtype, where):
             tier = next(tier for tier in ROUTES if first_unmet(tier, call, device) is None)
             if tier != "torch":

@@ -9,7 +9,7 @@ from torch import Tensor
 from dispatch.bridge.operator import Operator, Shape
 from dispatch.call import Call, Capabilities, Launch, Primitives, Sample, Shapes
 from dispatch.ops.product import minus_triangle, times
-from dispatch.ops.solve_triangular import backwards, forwards
+from dispatch.ops.solve_triangular import backwards, everyday_batches, forwards
 from dispatch.planning.checks import check_flag, check_matrices
 from dispatch.tiers import Tier, pinned_tier, torch_tier
 from dispatch.tiers.blocked import Triangle
@@ -76,8 +76,9 @@ class CholeskyInverse(Operator):
             yield Sample(tier, self.plain(3, 384, None, dtype, where, False), (tall,))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        yield (call := self.plain(8, n, None, dtype, where, False))
-        yield call.installed()
+        for batch in everyday_batches(n):
+            yield (call := self.plain(batch, n, None, dtype, where, False))
+            yield call.installed()
 
 
 CHOLESKY_INVERSE = CholeskyInverse()

@@ -70,7 +70,8 @@ class CholeskySolve(Operator):
         return backwards(L, dY - times(dL.mH, X, tier), tier)
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        for columns in (1, 4, max(n, 36)):
+        """With more columns it is two triangular solves."""
+        for columns in (1, 4):
             yield (call := self.plain(8, n, columns, dtype, where, False))
             yield call.installed()
 
@@ -101,7 +102,7 @@ class CholeskySolveBackward(Op):
         yield Sample("triton", self.plain(5, 160, 1, dtype, where, False))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        yield from [self.plain(8, n, 1, dtype, where, False)] * (n > LARGEST_TINY)
+        yield from (self.plain(8, n, 1, dtype, where, upper) for upper in (False, True) if n > LARGEST_TINY)
 
 
 CHOLESKY_SOLVE, BACKWARD = CholeskySolve(), CholeskySolveBackward()

@@ -1,5 +1,6 @@
 """The factorization, with torch's convention that A and its gradient are Hermitian. `cholesky` is its public face."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from dispatch.bridge.operator import Operator, Shape
 from dispatch.bridge.tensors import are_final
 from dispatch.call import Call, Inputs, Launch, Op, Place, Plan, Primitives, Results, Runner, Sample, Shapes, Sizes
 from dispatch.ops.product import PRODUCT, times
-from dispatch.ops.solve_triangular import backwards, forwards
+from dispatch.ops.solve_triangular import backwards, everyday_batches, forwards
 from dispatch.planning.checks import check_matrices, check_precision, check_sizes
 from dispatch.planning.execution import run_on_kernels
 from dispatch.planning.plans import direct_plan, torch_plan
@@ -113,8 +114,10 @@ class Factor(Operator):
             yield sample("triton", 512, TritonConfig(fewest_tiles=1), precision="fast")
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        yield from (plain_factor(batch, n, dtype, where, upper) for batch in (1, 8, 64, 512) for upper in (False, True))
-        yield from (plain_factor(batch, n, dtype, where).by_columns() for batch in (1, 512))
+        """A column-major A has the kernels of the other triangle."""
+        for batch, upper in itertools.product((1, 512), (False, True)):
+            yield (call := plain_factor(batch, n, dtype, where, upper))
+            yield call.by_columns()
 
 
 class FactorBackward(Op):
@@ -157,7 +160,11 @@ class FactorBackward(Op):
             yield Sample(tier, self.plain(3, 384, 384, dtype, where, False), (SCALED_AT_ANY_SIZE,))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        yield self.plain(8, n, n, dtype, where, False)
+        """`upper` only transposes both operands. The gradient of a sum is one number, expanded."""
+        for batch in everyday_batches(n):
+            L, G = (call := self.plain(batch, n, n, dtype, where, False)).inputs
+            layouts = itertools.product((L, L.mT), (G, G.mT, G.as_strided(G.shape, (0, 0, 0))))
+            yield from (call._replace(inputs=inputs) for inputs in layouts)
 
 
 FACTOR, BACKWARD = Factor(), FactorBackward()

@@ -1,5 +1,6 @@
 """The matrix product of the derivatives. Unlike `matmul` it ignores TF32 and autocast, and can skip a triangle."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dispatch.bridge.operator import Operator, Shape, Tangent
-from dispatch.call import Launch, Primitives, Shapes, Tier
+from dispatch.call import Call, Launch, Primitives, Shapes, Tier, View
 from dispatch.planning.checks import check_system
 from dispatch.planning.folding import Folding, broadcast_dims
 
@@ -60,6 +61,22 @@ class Product(Operator):
         pairs = [(left, right) for left, right in ((dA, B), (A, dB)) if left is not None and right is not None]
         first, *second = (PRODUCT(left, right, scale, part, False, tier) for left, right in pairs)
         return first + second[0] if second else first
+
+    def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
+        """The n x n gradients of the solves, here and in `drop_in.gradients`."""
+        for batch, depth in itertools.product((1, 64), (n, 1, 2, 32, 514)):
+            wide, tall = (View.empty((batch, *shape), dtype, where) for shape in ((depth, n), (n, depth)))
+            products: list[tuple[Any, Any, float, str]] = [
+                (tall, tall.mT, -1.0, "lower"),  # for a triangle
+                (wide.mT, wide, -1.0, "lower"),  # from the right, or with torch's column-major results
+            ]
+            if depth % 2 == 0:  # for `solve`, which joins two sets of columns
+                products += [(tall, tall.mT, -0.5, "mirrored")]
+            if depth % 2 == 0 and batch > 1:  # and `cholesky_solve`. `install()` leaves small gradients to torch
+                products += [(tall, tall.mT, -1.0, "whole"), (tall, tall.mT, -1.0, "mirrored")]
+            if batch > 1 and depth == n:  # its last product, and that of the inverse of a lower factor
+                products += [(tall, wide, 1.0, "whole"), (wide.mT, tall.mT, -1.0, "whole")]
+            yield from (Call(self, (A, B), (scale, part, False)) for A, B, scale, part in products)
 
 
 PRODUCT = Product()

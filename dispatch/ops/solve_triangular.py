@@ -1,5 +1,6 @@
 """`solve_triangular`. Only the named triangle is read, so the gradient is zero in the other one."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -83,12 +84,19 @@ class SolveTriangular(Operator):
             yield Sample("gluon", self.plain(5, n, columns, dtype, where, False, True, False), (config,))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        for columns in (1, 4, max(n, 36)):
-            lower, upper = (self.plain(8, n, columns, dtype, where, each, True, False) for each in (False, True))
-            yield from (lower, lower.installed(), upper.by_columns())
+        """T and X by rows and by columns, which makes the solves from the right too. B's layout chooses no kernel."""
+        for columns, upper in itertools.product((1, 512, 513), (False, True)):
+            call = self.plain(8 if n < 4096 else 1, n, columns, dtype, where, upper, True, False)
+            transposed = call.installed()
+            yield from (call, call.by_columns(), transposed, transposed._replace(out=None))
 
 
 SOLVE_TRIANGULAR = SolveTriangular()
+
+
+def everyday_batches(n: int) -> list[int]:
+    """1, and the fewest n x n solutions that are more than one panel. Those have the smallest updates."""
+    return sorted({1, SolveConfig.panel_entries // n**2 + 1})
 
 
 def triangle(T: Tensor, upper: bool, strict: bool = False) -> Tensor:

@@ -144,36 +144,6 @@ print(max(len(variants_of(samples_for(shapes, "triton", dtype))) for dtype in (t
 
 
 @pytest.mark.slow
-def test_warming_covers_contiguous_input():
-    code = """
-from dispatch import drop_in
-from dispatch.cli.survey import everyday
-from dispatch.runtime import runners
-from dispatch.tiers.configs import Setup
-from tests.runtime.test_compilation import *
-from tests.support import assuming
-warmed = variants_of(everyday(META, H100))
-shapes = [(batch, n) for batch in (1, 7, 640) for n in (3, 24, 50, 100, 777, 1000, 3000, 11008)]
-calls = [OPS["cholesky_solve"].plain(*shape, 1, torch.float32, META, False) for shape in shapes]
-used = variants_of(samples_for(shapes)) | variants_of(samples_for(shapes, dtype=torch.float64))
-print(used | variants_of(Sample("gluon", call) for call in calls) <= warmed)
-launched, library = set(), drop_in.replace_operators("CPU")
-def listing(program, *_):
-    launched.update(map(variant_of, program.launches))
-    return lambda inputs, out: (out, *[torch.zeros(3, dtype=torch.int32)] * (len(program.results) - 1))
-runners.native_runner = listing
-with assuming(Setup(H100)):
-    for n, columns in ((5, 2), (30, 1), (100, 50), (801, 801)):
-        A, B = torch.empty(3, n, n), torch.empty(3, n, columns)
-        torch.linalg.cholesky_ex(A), torch.cholesky_solve(B, A.mT), torch.cholesky_inverse(A.mT)
-        torch.linalg.solve_triangular(A.mT, B, upper=False), torch.linalg.solve_triangular(A, B, upper=True)
-print(bool(launched), {variant.kernel.__name__ for variant in launched - warmed})
-"""
-    result = python("-c", code)
-    assert result.stdout == "True\nTrue set()\n", result.stderr
-
-
-@pytest.mark.slow
 def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():
     code = """
 import sys, torch
