@@ -24,7 +24,8 @@ Read in this order. Each group brings in a few shared parts, and then the kernel
     3. Large matrices    sync/      schedule, mailbox, ring
                          factor/    packed, quantized, prepare, ryuko_panel, steps, update_tiles, split_update
     4. Solves            tile/      substitution, fetch
-                         solve/     warp_solve, warp_gaussian, chains, vector_solve, tile_solve, tile_product
+                         solve/     warp_solve, warp_gaussian, chains, vector_solve, tile_solve, tile_gradient,
+                                    tile_product
     5. Hopper            hopper/    warpgroup, hopper_update, panel_block, hopper_panel, hopper_product,
                                     hopper_sheet_product
 """

@@ -1,6 +1,6 @@
 """`cholesky_inverse`. Only the factor's triangle is read, so the gradient is zero in the other one."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 import torch
@@ -41,18 +41,18 @@ class CholeskyInverse(Operator):
             L = L.masked_fill((diagonal == 0).any(-1)[..., None, None], torch.nan)
         return torch_tier.torchs_own(torch.cholesky_inverse, L.mT, not upper).transpose_(-2, -1)
 
-    def launches(self, tier: Primitives, L: Tensor, Z: Tensor, upper: bool) -> Iterator[Launch]:
-        """Lᵀ V = I,  Z := V Vᵀ.  Solving  L W = I  instead would leave the residual A Z - I far larger."""
+    def launches(self, tier: Primitives, L: Tensor, Z: Tensor, upper: bool) -> Generator[Launch, None, Tensor]:
+        """Lᵀ V = I,  Z := V Vᵀ,  and returns V.  Solving  L W = I  instead would leave A Z - I far larger."""
         from dispatch.tiers.scaled import scaled_inverse
         from triton_kernels.cholesky.product import launch_identity
 
         U = L if upper else L.mT
         if tier.scales_operands:
-            yield from scaled_inverse(tier, U, Z)
-            return
+            return (yield from scaled_inverse(tier, U, Z))
         yield launch_identity(V := Z.new_empty(Z.shape))
         yield from tier.triangular(U, V, V, Triangle(upper=True, upper_b=True))
         yield tier.product(V, V.mT, Z, 1.0, "mirrored", upper=True)
+        return V
 
     def keep(self, L: Tensor, Z: Tensor) -> list[Tensor]:
         return [L, Z]

@@ -142,6 +142,9 @@ class FactorBackward(Op):
         from triton_kernels.cholesky.gradient import launch_symmetric_part
 
         (U, G), M = (L, G.mT) if upper else (L.mT, G), gA.new_empty(gA.shape).mT
+        if fused := tier.fused_gradient(U, G, gA):
+            yield fused
+            return
         if U.shape[-1] < tier.config.symmetric_order:
             yield tier.product(U, G, M.mT, 0.5, "mirrored", upper=True)
             yield from tier.triangular(U, M.mT, M.mT, UPPER)
@@ -156,6 +159,7 @@ class FactorBackward(Op):
         yield launch_symmetric_part(M, gA)
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
+        yield Sample("gluon", self.plain(5, 32, 32, dtype, where, False))
         for tier in ("triton", "gluon") if dtype == torch.float32 else ():
             yield Sample(tier, self.plain(3, 384, 384, dtype, where, False), (SCALED_AT_ANY_SIZE,))
 

@@ -73,6 +73,8 @@ class SolveConfig:
     large_depth: int = 256
     # On sm_90, the depth from which that is `hopper_product` in float32. Only tests and the probe raise it.
     product_depth: int = 1
+    # `tile_gradient` takes a factor's gradient up to n = 32, but up to `lane_order` only for at most this batch.
+    gradient_batch: int = 4096
     # From this order, the factor's gradient solves for a triangle and takes the symmetric part afterwards.
     symmetric_order: int = 256
     # From this order and this batch x n³, it and the inverse multiply float32 in split fp16; see `scaled`.

@@ -26,6 +26,7 @@ from gluon_kernels.hopper.hopper_product import launch_hopper_product
 from gluon_kernels.hopper.hopper_sheet_product import launch_hopper_sheet_product
 from gluon_kernels.hopper.hopper_update import launch_hopper_update
 from gluon_kernels.solve.chains import Flags
+from gluon_kernels.solve.tile_gradient import launch_tile_gradient
 from gluon_kernels.solve.tile_product import Product, launch_tile_product
 from gluon_kernels.solve.tile_solve import launch_tile_solve
 from gluon_kernels.solve.vector_solve import launch_vector_solve
@@ -84,6 +85,11 @@ class Gluon(Portable):
 
     def gaussian(self, A: Tensor, x: Tensor, sizes: Tensor | None, g: Tensor | None, *results: Tensor) -> Launch:
         return launch_warp_gaussian(A, x, sizes, g, *results, pdl=self.pdl)
+
+    def fused_gradient(self, U: Tensor, G: Tensor, gA: Tensor) -> Launch | None:
+        batch, n, _ = U.shape
+        wastes_lanes = n <= self.lane_order and batch > self.config.gradient_batch
+        return launch_tile_gradient(U, G, gA, self.pdl) if LARGEST_TINY < n <= 32 and not wastes_lanes else None
 
     def sheet_product(self, product: SheetProduct) -> Launch:
         return first_fit(SHEET_PRODUCTS, self, product)(self, product)

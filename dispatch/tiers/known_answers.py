@@ -82,6 +82,7 @@ KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
     "hopper_sheet_product": lambda given: [of_warpgroup("full")],
     "sheet_product": lambda given: [Kind("dot", torch.float32, "fp16")],
     "tile_solve": lambda given: [Kind("unscaled_product", given["X"].dtype, "full", (1, 1))],
+    "tile_gradient": lambda given: [Kind("unscaled_product", given["GA"].dtype, "full", (1, 1))],
     "tile_product": lambda given: [Kind("unscaled_product", given["C"].dtype, "full", (2, 4))],
     "dot_update": lambda given: [of_dot(given, "C")],
     "dot_product": lambda given: [of_dot(given, "C")],

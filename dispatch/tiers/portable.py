@@ -78,6 +78,10 @@ class Portable:
         """log N(x; 0, A) and `info`, or given its gradient g those of A and x, up to the order LARGEST_FUSED."""
         return launch_gaussian_tile(A, x, sizes, g, *results)
 
+    def fused_gradient(self, U: Tensor, G: Tensor, gA: Tensor) -> Launch | None:
+        """The whole backward pass of a factorization, if the tier has one kernel for that."""
+        return None
+
     def sheet_product(self, product: SheetProduct) -> Launch:
         return launch_sheet_product(product)
 

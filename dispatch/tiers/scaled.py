@@ -5,7 +5,7 @@ Diagonal blocks are still solved by substitution. Each finished block of the sol
 are in units in which A's diagonal is about 1, and have the same product as U and X.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from torch import Tensor
 
@@ -63,8 +63,11 @@ class ScaledFactor:
         yield from self.solve(X, top, upper_b)
 
 
-def scaled_inverse(tier: Portable, U: Tensor, Z: Tensor) -> Iterator[Launch]:
-    """U V = I,  Z := V Vᵀ.   Vᵀ is lower triangular, so it fits in U's sheet."""
+def scaled_inverse(tier: Portable, U: Tensor, Z: Tensor) -> Generator[Launch, None, Tensor]:
+    """U V = I,  Z := V Vᵀ.   Vᵀ is lower triangular, so it fits in U's sheet.
+
+    Returns V, which far below its diagonal is unwritten.
+    """
     factor, V = ScaledFactor(tier, U, 1), Z.new_empty(Z.shape).mT
     sheets = factor.sheets
     yield launch_upper_identity(V, factor.leaf_rows)
@@ -72,6 +75,7 @@ def scaled_inverse(tier: Portable, U: Tensor, Z: Tensor) -> Iterator[Launch]:
     yield from factor.solve(V, factor.all, upper_b=True)
     yield factor.split_triangle(V, (sheets.sizes, sheets.ones), 0)
     yield factor.triangle_product(Z, (sheets.reciprocals, sheets.reciprocals), "mirrored")
+    return V
 
 
 def scaled_half_gradient(tier: Portable, U: Tensor, G: Tensor, M: Tensor) -> Iterator[Launch]:

@@ -10,11 +10,9 @@ from gluon_kernels.factor.prepare import Scratch
 from gluon_kernels.tile.products import TILE
 from gluon_kernels.tile.strided import Operands
 
-BAND = gl.constexpr(16)
-
 
 @gluon.jit
-def in_bands(down: gl.tensor, across: gl.tensor) -> gl.tuple:
+def in_bands(down: gl.tensor, across: gl.tensor, BAND: gl.constexpr = 16) -> gl.tuple:
     """This CTA's matrix, and its tile among `down` x `across`. CTAs go down BAND columns at a time, to share L2."""
     member, task = gl.program_id(0) // (down * across), gl.program_id(0) % (down * across)
     band, task = task // (down * BAND), task % (down * BAND)

@@ -148,7 +148,8 @@ def consumer(
 @gluon.jit
 def find_task(n: gl.tensor, block: gl.tuple, terms: gl.tuple, HEIGHT: gl.constexpr, PART: gl.constexpr) -> Task:
     """The longest sums start first. Each runs toward the diagonal of `right`."""
-    member, i, j = in_bands(gl.cdiv(block.down, HEIGHT // WIDTH), block.across)
+    BAND: gl.constexpr = 4 if HEIGHT == WIDTH else 16  # few tiles have to be in strict order, and many to share L2
+    member, i, j = in_bands(gl.cdiv(block.down, HEIGHT // WIDTH), block.across, BAND)
     i, left, right = block.top + i * (HEIGHT // WIDTH), terms.left + member, terms.right + member
     if PART == "subtracted":
         j = block.left + block.across - 1 - j

@@ -1,4 +1,4 @@
-"""left rightᵀ on tensor cores, at the accuracy of float32 or of float64, or on prefetch_tile at less.
+"""left rightᵀ on tensor cores, at the accuracy of float32 or of float64, or on request at less.
 
 An operand of 32 columns lies in shared memory as two parts, whose form the dtype chooses:
 
@@ -140,6 +140,12 @@ def unscaled_product(
     """
     layout: gl.constexpr = start.type.layout
     a, b = left.load(gl.DotOperandLayout(0, layout, 1)), right.permute([1, 0]).load(gl.DotOperandLayout(1, layout, 1))
+    return product_of_registers(a, b, start)
+
+
+@gluon.jit
+def product_of_registers(a: gl.tensor, b: gl.tensor, start: gl.tensor) -> gl.tensor:
+    """The same for  start + a @ b,  whose operands are already in the tensor cores' layouts."""
     if start.dtype == gl.float64:
         return mma_float64(a, b, start)
     else:

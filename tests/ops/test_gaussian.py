@@ -18,10 +18,10 @@ TIERS = pytest.mark.parametrize("tier", ["gluon", "triton", "torch"])
 
 @dataclass(frozen=True)
 class GaussianRoute(Route):
-    """`kernel` ends the forward pass."""
+    """`kernel` gives the value."""
 
     def assert_ran(self, records):
-        assert records[0].kernels[-1].name == self.kernel
+        assert self.kernel in {kernel.name for kernel in records[0].kernels}
 
     def problem(self, batch=3):
         return self.spd(batch=batch), normal(batch, self.n, dtype=self.dtype, seed=1)
@@ -153,11 +153,12 @@ def factored(monkeypatch):
 def test_a_shared_matrix_is_factored_once(tier, n, own, expanded, points, factored):
     A = spd("wishart", torch.Size(own).numel(), n).view(*own, n, n).expand(*expanded, n, n)
     x = normal(*points, n)
-    with running(tier):
+    with running(tier) as records:
         found, info = with_gradients(dispatch.gaussian_log_prob, A, x), dispatch.gaussian_log_prob_ex(A, x).info
     assert_near(found, A, x)
     assert info.shape == expanded and info.is_contiguous() and found[0].is_contiguous()
     assert {torch.Size(shape[:-2]).numel() for shape in factored} == {torch.Size(own).numel()}
+    assert own != expanded or "cholesky_ex" not in {record.op for record in records}
 
 
 @TIERS
@@ -218,7 +219,7 @@ def test_vmap_of_the_gradient(n, in_dims):
 @pytest.mark.parametrize("n, points", [(4, (2,)), (66, (2,)), (66, (3, 1))], ids=str)
 def test_the_operator_and_its_compiled_gradient(n, points):
     A, x = spd("wishart", 2, n), normal(*points, n)
-    arguments = A.clone().requires_grad_(), x, None, "gaussian_log_prob", None
+    arguments = A.clone().requires_grad_(), x, None, "gaussian_log_prob", True, False, None
     torch.library.opcheck(torch.ops.gluon_cholesky.gaussian_log_prob.default, arguments)
     compiled = torch.compile(dispatch.gaussian_log_prob, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_near(with_gradients(compiled, A, x), A, x)
@@ -247,6 +248,23 @@ def test_bad_arguments(name, change, error, text):
     A, x, sizes = change(spd("wishart", 2, 3), normal(2, 3))
     with pytest.raises(error, match=f"^{name}: .*{text}"):
         getattr(dispatch, name)(A, x, sizes=sizes)
+
+
+@each([ROUTES[2], STAGED[0], ROUTES[-2]])
+def test_only_a_gradient_for_A_makes_the_forward_pass_invert(route):
+    """Whichever way, the value has the same bits and may be written to."""
+    A, x = route.problem()
+    with route.running() as records:
+        plain = dispatch.gaussian_log_prob(A, x)
+        for_x = dispatch.gaussian_log_prob(A, x.requires_grad_())
+        with torch.no_grad():
+            dispatch.gaussian_log_prob(A.requires_grad_(), x)
+        both = dispatch.gaussian_log_prob(A, x)
+        assert torch.equal(plain, for_x) and torch.equal(plain, both)
+        found = [torch.autograd.grad(each.mul_(2).sum(), x)[0] for each in (for_x, both)]
+    assert records[0].kernels == records[1].kernels == records[2].kernels
+    assert (len(records[3].kernels) > len(records[0].kernels)) == (route.n > 64)
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
 def test_the_result_is_a_named_tuple_that_can_be_stored():

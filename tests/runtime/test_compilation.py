@@ -15,7 +15,7 @@ from tests.support import architectures, python
 EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
 HOPPER = {"hopper_panel", "hopper_update"}
 PORTABLE = {"factor_block", "solve_below", "dot_update"}
-SOLVES = {"solve_q4", "clear_flags", "vector_solve", "tile_solve", "tile_product"}
+SOLVES = {"solve_q4", "clear_flags", "vector_solve", "tile_solve", "tile_gradient", "tile_product"}
 PORTABLE_SOLVES = {"eliminate", "tiny_solve", "substitute", "identity", "tiny_product", "dot_product", "solve_gradient"}
 PORTABLE_SOLVES |= {"residual", "density_gradient"}
 HOPPER_PRODUCTS = {"hopper_product", "hopper_sheet_product"}

@@ -18,6 +18,7 @@ from triton_kernels.cholesky.elimination import failure_among, load_symmetric, n
 from triton_kernels.cholesky.panel import SPAN
 from triton_kernels.cholesky.ragged import BAD_SIZE, size_of
 from triton_kernels.cholesky.rounding import over_root
+from triton_kernels.cholesky.strided import pointers
 
 LOG_TWO_PI = tl.constexpr(math.log(2 * math.pi))
 NAN = tl.constexpr(0x7FC00000)  # its bits, since Triton compares a constant with itself to see whether it has changed
@@ -101,23 +102,23 @@ def log_density(
     tl.store(P + member * columns + own, p, own < columns)
 
 
-@triton.jit(do_not_specialize=["SIZES", "G", "g_stride"])
+@triton.jit(do_not_specialize=["ALPHA", "alpha", "SIZES", "G", "g_stride"])
 def density_gradient(
-    GA: tl.tensor, ALPHA: tl.tensor, SIZES: tl.tensor, G: tl.tensor, g_stride: tl.tensor, GX: tl.tensor, n: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    INVERSE: tl.tensor, inverse: tl.tuple, ALPHA: tl.tensor, alpha: tl.tuple, SIZES: tl.tensor, G: tl.tensor,
+    g_stride: tl.tensor, GA: tl.tensor, GX: tl.tensor, n: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Turns A⁻¹ into gA in place, one tile a program, and writes gx. All but G is contiguous."""
+    """One tile of gA a program. gA and gx are contiguous."""
     down, across = tl.cdiv(n, HEIGHT), tl.cdiv(n, WIDTH)
     member, task = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
     rows = task // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     columns = task % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    size, g = size_of(SIZES, member, n), tl.load(G + member * g_stride)
-    alpha = tl.load(ALPHA + member * n + columns, columns < n)
-    where, inside = GA + (member * n + rows) * n + columns, (rows < n) & (columns < n)
-    change = tl.load(ALPHA + member * n + rows, rows < n) * alpha - tl.load(where, inside)
-    tl.store(where, times(0.5 * g, change, (rows < size) & (columns < size)), inside)
+    size, g, inside = size_of(SIZES, member, n), tl.load(G + member * g_stride), (rows < n) & (columns < n)
+    alpha_i = tl.load(ALPHA + member * alpha[0] + rows.to(tl.int64) * alpha[1], rows < n)
+    alpha_j = tl.load(ALPHA + member * alpha[0] + columns.to(tl.int64) * alpha[1], columns < n)
+    change = alpha_i * alpha_j - tl.load(pointers(INVERSE, inverse, member, rows, columns), inside)
+    tl.store(GA + (member * n + rows) * n + columns, times(0.5 * g, change, (rows < size) & (columns < size)), inside)
     if task < across:
-        tl.store(GX + member * n + columns, times(-g, alpha, columns < size), columns < n)
+        tl.store(GX + member * n + columns, times(-g, alpha_j, columns < size), columns < n)
 
 
 def launch_gaussian_tile(
@@ -141,9 +142,12 @@ def launch_log_density(
 
 
 def launch_density_gradient(
-    gA: torch.Tensor, alpha: torch.Tensor, sizes: torch.Tensor | None, g: torch.Tensor, gx: torch.Tensor
-) -> Launch:
+    inverse: torch.Tensor, alpha: torch.Tensor, g: torch.Tensor, sizes: torch.Tensor | None, gA: torch.Tensor,
+    gx: torch.Tensor,
+) -> Launch:  # fmt: skip
     (batch, n, _), height, width = gA.shape, 16, 128
-    tensors = dict(GA=gA, ALPHA=alpha, SIZES=sizes, G=g, g_stride=g.stride(0), GX=gx)
-    programs = batch * triton.cdiv(n, height) * triton.cdiv(n, width)
-    return density_gradient, programs, tensors | dict(n=n, HEIGHT=height, WIDTH=width, num_warps=4)
+    given = dict(
+        INVERSE=inverse, inverse=inverse.stride(), ALPHA=alpha, alpha=alpha.stride(), G=g, g_stride=g.stride(0)
+    )
+    rest = dict(SIZES=sizes, GA=gA, GX=gx, n=n, HEIGHT=height, WIDTH=width, num_warps=4)
+    return density_gradient, batch * triton.cdiv(n, height) * triton.cdiv(n, width), given | rest
