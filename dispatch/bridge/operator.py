@@ -49,17 +49,22 @@ class Operator(Op):
         name = LIBRARY.define(self.schema, tags=tags + [torch.Tag.cudagraph_unsafe] * self.synchronises)
         self.operator, self.count = getattr(torch.ops.gluon_cholesky, name).default, len(self.operands)
         self.takes_sizes = self.ranks[self.count - 1] == 0
-        hooks = "forward", "setup_context", "backward", "jvp", "vmap"
-        methods = {hook: staticmethod(getattr(self, hook)) for hook in hooks}
-        self.function: Any = type(type(self).__name__, (torch.autograd.Function,), methods)
-        # What `Function.apply` adds is for `torch.func`, and takes as long as a launch.
-        self.apply_at_once = super(torch.autograd.Function, self.function).apply  # type: ignore[misc]
+        self.function = self.as_function(forward=self.forward, setup_context=self.setup_context, vmap=self.vmap)
+        # Plain tensors need nothing that is there for `torch.func`. `Function.apply` alone takes as long as a launch.
+        at_once = self.as_function(forward=self.forward_at_once)
+        self.apply_at_once = super(torch.autograd.Function, at_once).apply  # type: ignore[misc]
 
         LIBRARY.impl(name, self.kernel, "CompositeExplicitAutograd")
         LIBRARY.impl(name, self.with_autograd, "Autograd")
         # `torch.func` handles a Function only from outside its own layers, which begin at this key.
         LIBRARY.impl(name, self.under_transform, "FuncTorchDynamicLayerFrontMode")
         torch.library.register_fake(self.operator, self.fake, lib=LIBRARY)
+
+    def as_function(self, **hooks: Callable[..., Any]) -> Any:
+        hooks |= dict(backward=self.backward, jvp=self.jvp)
+        return type(
+            type(self).__name__, (torch.autograd.Function,), {name: staticmethod(hooks[name]) for name in hooks}
+        )
 
     def for_user(self, inputs: Inputs, options: tuple[Any, ...], out: Tensor | None = None) -> Any:
         """The body of a public function. Handles what only a user brings: a wrong type, a DTensor, `out`."""
@@ -89,6 +94,8 @@ class Operator(Op):
         (name, _), (*tensors, sizes) = self.labels(*options), inputs
         for operand, tensor in zip(self.operands, tensors):  # noqa: B905
             check_tensor(name, operand, tensor)
+        if sizes is None and type(tensors[0]) is type(tensors[-1]) is Tensor:
+            return self.shortest_way(inputs, options)
         if sizes is not None:
             check_tensor(name, self.operands[-1], sizes)
             check_sizes(name, sizes, tensors[0])
@@ -144,6 +151,10 @@ class Operator(Op):
                 with below_autograd():
                     return self.operator(*arguments)
         return self.compute(inputs, arguments[self.count :])
+
+    def forward_at_once(self, ctx: Any, *arguments: Any) -> Any:
+        self.setup_context(ctx, arguments, output := self.compute(arguments[: self.count], arguments[self.count :]))
+        return output
 
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         operands, results = inputs[: self.count], output if isinstance(output, tuple) else (output,)

@@ -41,7 +41,7 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 def are_final(*tensors: torch.Tensor) -> bool:
     """Whether they are plain, and nothing computed from them will be differentiated."""
-    return all(is_plain(tensor) and not is_tracked(tensor) for tensor in tensors)
+    return all(map(is_plain, tensors)) and not any(map(is_tracked, tensors))
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:

@@ -29,7 +29,7 @@ from dispatch.runtime.internals import transforms_active
 from dispatch.tiers.torch_tier import torchs_own
 
 # batch x n², after broadcasting. Below this a backward pass waits for the host, and torch's C++ is quicker.
-LEAST_ENTRIES = 1 << 23
+LEAST_ENTRIES = 1 << 22
 
 
 def replace_derivatives(library: torch.library.Library, dispatch_key: str, readers: dict[str, Any]) -> None:

@@ -92,6 +92,8 @@ class Gaussian(Operator):
     A has the whole batch, n <= 64                  no rows         no rows
     A has the whole batch, and the call `inverts`   A⁻¹             α
     otherwise                                       L               no rows
+
+    Where both have no rows, only the operator in torch.ops makes them. They would cost a small eager call a tenth.
     """
 
     name, operands, ranks = "gaussian_log_prob", ("A", "x", "sizes"), (2, 1, 0, 0, 0, 2, 1)
@@ -108,14 +110,15 @@ class Gaussian(Operator):
         batch, own, n = check_points(op, A, x), tuple(A.shape[:-2]), A.shape[-1]
         if isinstance(sizes, View):  # as in `Factor`
             check_sizes(op, sizes, A)
-        rows = 0 if batch == own and n <= LARGEST_NOT_KEPT else n
-        kept, alpha = (*own, rows, rows), (*own, rows if inverts and batch == own else 0)
-        return [(batch, A.dtype), (own, torch.int32), (kept, A.dtype), (alpha, A.dtype)]
+        shapes = [(batch, A.dtype), (own, torch.int32)]
+        if n > (LARGEST_NOT_KEPT if batch == own else 0):
+            shapes += [(tuple(A.shape), A.dtype), ((*own, n if inverts and batch == own else 0), A.dtype)]
+        return shapes
 
     def on_torch(self, A: Tensor, x: Tensor, sizes: Sizes, *options: Any) -> Results:
         """The reference for `launches`. The torch tier itself goes by `run_in_steps`."""
         p, info, _, _ = POINTS.on_torch(A, x.unsqueeze(-1), sizes)
-        return p[..., 0, 0], info, A[..., :0, :0], x[..., :0]
+        return p[..., 0, 0], info
 
     def launches(
         self, tier: Primitives, A: Tensor, x: Tensor, sizes: Sizes, p: Tensor, info: Tensor, *_: Any
@@ -141,7 +144,7 @@ class Gaussian(Operator):
         points = Call(POINTS, as_points(folding, call.inputs), ())
         record, run = direct_plan(record, points, setup)
         invert = None
-        if shapes[3][-1] > 0:
+        if len(shapes) > 2 and shapes[3][-1] > 0:
             ran, invert = direct_plan(record, Call(INVERSE, tuple(points.results()[2:]), ()), setup)
             record = records.combined(record, [ran])
         return Plan(record, partial(run_in_steps, Steps(run, checked, invert, folding, distinct), shapes))
@@ -153,12 +156,16 @@ class Gaussian(Operator):
         return run(inputs)
 
     def as_declared(self, results: Results) -> Results:
-        return tuple(each.contiguous() for each in results)
+        p, info, *later = results
+        later = later or [p.new_empty((*info.shape, 0, 0)), p.new_empty((*info.shape, 0))]
+        return p, info, *(each.contiguous() for each in later)
 
-    def keep(
-        self, A: Tensor, x: Tensor, sizes: Sizes, p: Tensor, info: Tensor, kept: Tensor, alpha: Tensor
-    ) -> list[Tensor | None]:
-        return [A, x, sizes, info, kept if kept.shape[-1] else None, alpha if alpha.shape[-1] else None]
+    def fake(self, *arguments: Any) -> Results:
+        return self.as_declared(super().fake(*arguments))
+
+    def keep(self, A: Tensor, x: Tensor, sizes: Sizes, p: Tensor, info: Tensor, *later: Tensor) -> list[Tensor | None]:
+        kept, alpha = [each if each.shape[-1] else None for each in later] if later else (None, None)
+        return [A, x, sizes, info, kept, alpha]
 
     def pull_back(
         self, A: Tensor, x: Tensor, sizes: Sizes, info: Tensor, kept: Tensor | None, alpha: Tensor | None, op: str,
@@ -232,12 +239,14 @@ def run_in_steps(steps: Steps, shapes: list[Any], inputs: Inputs) -> Results:
         info = info.new_empty(shapes[1]).copy_(info.view(distinct[:-2]))
     if check:
         check(info)
+    if len(shapes) == 2:
+        return p, info
     if invert is None:
         alpha = p.new_empty(shapes[3])
     else:
         kept, alpha = invert((kept, Z))
         alpha = (alpha if folding is None else folding.unfold(alpha, None)).resize_(shapes[3])
-    return p, info, kept if kept.shape == shapes[2] else kept_as(shapes[2], kept.view(distinct)), alpha
+    return p, info, kept if kept.shape == shapes[2] else kept.view(distinct).expand(shapes[2]), alpha
 
 
 def run_and_check(check: Any, fused: Runner, inputs: Inputs) -> Results:
@@ -252,16 +261,8 @@ def run_without_points(shapes: list[Any], check: Any, factor: Runner, inputs: In
     L, info = factor((A, sizes))
     if check:
         check(info)
-    return (
-        A.new_zeros(shapes[0]).masked_fill_(info != 0, torch.nan),
-        info,
-        kept_as(shapes[2], L),
-        A.new_empty(shapes[3]),
-    )
-
-
-def kept_as(shape: Any, matrices: Tensor) -> Tensor:
-    return matrices.expand(shape) if shape[-1] else matrices.new_empty(shape)
+    later = [L, A.new_empty(shapes[3])] if len(shapes) > 2 else []
+    return A.new_zeros(shapes[0]).masked_fill_(info != 0, torch.nan), info, *later
 
 
 def solved(

@@ -10,7 +10,7 @@ from dispatch.call import Call, Capabilities, Launch, Op, Primitives, Results, S
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.factor import FACTOR, rows_within, without_padding
 from dispatch.tiers import torch_tier
-from dispatch.tiers.blocked import LOWER
+from dispatch.tiers.blocked import LOWER, UPPER
 from dispatch.tiers.configs import LARGEST_FUSED
 
 
@@ -50,7 +50,7 @@ class Points(Op):
 
 
 class Inverse(Op):
-    """A⁻¹ = V Vᵀ and A⁻¹ X = V Z, where V = L⁻ᵀ. That product takes under half the time of one more solve."""
+    """A⁻¹ = V Vᵀ and A⁻¹ X = V Z, where V = L⁻ᵀ. For one column that is quicker than another solve."""
 
     name, operands = "gaussian_inverse", ("L", "Z")
 
@@ -61,8 +61,12 @@ class Inverse(Op):
         return CHOLESKY_INVERSE.on_torch(L, False), torch_tier.solve_triangular(L.mT, Z, upper=True).contiguous()
 
     def launches(self, tier: Primitives, L: Tensor, Z: Tensor, inverse: Tensor, alpha: Tensor) -> Iterator[Launch]:
+        from triton_kernels.cholesky.gaussian import launch_triangle_times_vector
+
         V = yield from CHOLESKY_INVERSE.launches(tier, L, inverse, False)
-        yield tier.product(V, Z, alpha, 1.0, "whole", upper=True)
+        yield from (
+            [launch_triangle_times_vector(V, Z, alpha)] if Z.shape[-1] == 1 else tier.triangular(L.mT, Z, alpha, UPPER)
+        )
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
         yield Sample("triton", self.plain(5, 32, 1, dtype, where))

@@ -24,7 +24,7 @@ from gluon_kernels.tile.fetch import locate, prefetch_tile
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW, swizzled
-from gluon_kernels.tile.strided import Strides, entries, strides_of
+from gluon_kernels.tile.strided import Strides, entries, indices, strides_of
 from gluon_kernels.tile.substitution import diagonal_reciprocals, substitute
 
 STAGES = gl.constexpr(3)
@@ -86,7 +86,9 @@ def vector_solve(
     rows = top + gl.arange(0, TILE, BY_LANE)
     values = gl.load(entries(B, b, member, rows, column), rows < n, other=0.0)
     pointers, mask = locate(T, t, member, top, top, n, n, TILE, TILE)
-    t_ii = gl.load(pointers, mask, other=0.0)
+    layout: gl.constexpr = pointers.type.layout
+    down, across = [index // t.vector for index in indices(TILE, TILE, layout)]  # in whole vectors
+    t_ii = gl.load(pointers, mask & (down <= across if UPPER else across <= down), other=0.0)
     reciprocals = diagonal_reciprocals(T, t, member, rows, n, unit)
     t_ii = gl.convert_layout(t_ii, BY_ROW)
     if FLAGS is not None:  # rows past n come first in an upper triangle, and must stay zero

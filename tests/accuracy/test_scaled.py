@@ -103,7 +103,7 @@ def test_a_singular_member_spoils_no_other(route, fault):
 @needs_gpu
 @large
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("n", [2050, 4096])
+@pytest.mark.parametrize("n", [3002, 4096])
 def test_every_family_on_the_default_route(family, n):
     A, G, identity = spd(family, 1, n), normal(1, n, n), torch.eye(n, device=DEVICE)
     G /= A.diagonal(0, -2, -1).sqrt()[..., None]

@@ -3,7 +3,7 @@
     p = -(zᵀ z + log det A + n log 2π) / 2          gA = g (α αᵀ - A⁻¹) / 2          gx = -g α
 
 `gaussian_tile` does all of either direction up to n = 64. For a larger A the factorization and the solves come first,
-and `log_density` and `density_gradient` finish. A member that failed has p = NaN. Where g is zero so is the gradient,
+and the other kernels here finish. A member that failed has p = NaN. Where g is zero so is the gradient,
 so that a caller can leave such a member out.
 """
 
@@ -102,6 +102,21 @@ def log_density(
     tl.store(P + member * columns + own, p, own < columns)
 
 
+@triton.jit(do_not_specialize=["Z", "z"])
+def triangle_times_vector(
+    V: tl.tensor, v: tl.tuple, Z: tl.tensor, z: tl.tuple, ALPHA: tl.tensor, n: tl.tensor, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """HEIGHT entries of the contiguous α = V z. V is upper triangular. Its zeros are read only near the diagonal."""
+    member, top = tl.program_id(0) // tl.cdiv(n, HEIGHT), tl.program_id(0) % tl.cdiv(n, HEIGHT) * HEIGHT
+    rows, products = top + tl.arange(0, HEIGHT), tl.zeros([HEIGHT, WIDTH], V.dtype.element_ty)
+    for left in range(top, n, WIDTH):
+        columns = left + tl.arange(0, WIDTH)[None, :]
+        tile = tl.load(pointers(V, v, member, rows[:, None], columns), (rows[:, None] < n) & (columns < n), other=0.0)
+        products += tile * tl.load(pointers(Z, z, member, columns, 0 * columns), columns < n, other=0.0)
+    tl.store(ALPHA + member.to(tl.int64) * n + rows, tl.sum(products, 1), rows < n)
+
+
 @triton.jit(do_not_specialize=["ALPHA", "alpha", "SIZES", "G", "g_stride"])
 def density_gradient(
     INVERSE: tl.tensor, inverse: tl.tuple, ALPHA: tl.tensor, alpha: tl.tuple, SIZES: tl.tensor, G: tl.tensor,
@@ -139,6 +154,17 @@ def launch_log_density(
     tensors = dict(L=L, Z=Z, SIZES=sizes, INFO=info, P=p)
     numbers = dict(n=n, columns=columns, HEIGHT=height, WIDTH=width, num_warps=4)
     return log_density, batch * triton.cdiv(columns, width), tensors | numbers
+
+
+def launch_triangle_times_vector(V: torch.Tensor, z: torch.Tensor, alpha: torch.Tensor) -> Launch:
+    (batch, n, _), height = V.shape, 16
+    width, warps = (128, 4) if n <= 512 else (512, 8)
+    tensors = dict(V=V, v=V.stride(), Z=z, z=z.stride(), ALPHA=alpha)
+    return (
+        triangle_times_vector,
+        batch * triton.cdiv(n, height),
+        tensors | dict(n=n, HEIGHT=height, WIDTH=width, num_warps=warps),
+    )
 
 
 def launch_density_gradient(

@@ -42,7 +42,11 @@ def dot_product(
         rows, columns = top + tl.arange(0, SIZE)[:, None], left + tl.arange(0, SIZE)[None, :]
         tile, begin = tl.zeros([SIZE, SIZE], C.dtype.element_ty), top if UPPER else 0
         tile = minus_product(tile, A, a, B, b, member, rows, columns, height, width, begin, depth, ARITHMETIC)
-        store_part(C, c, member, rows, columns, tile * -SCALE, (rows < height) & (columns < width), PART)
+        tile, inside = tile * -SCALE, (rows < height) & (columns < width)
+        if PART == "lower" and left == top:  # one store fills whole sectors
+            store_part(C, c, member, rows, columns, tl.where(columns <= rows, tile, 0.0), inside, "whole")
+        else:
+            store_part(C, c, member, rows, columns, tile, inside, PART)
 
 
 @triton.jit

@@ -107,19 +107,25 @@ def row_scales(
     tl.store(RECIPROCALS + place, power_of_two(254 - exponent))
 
 
-@triton.jit(do_not_specialize=["first_sheet", "block", "upper"])
+@triton.jit(do_not_specialize=["member_stride", "line_stride", "n", "first_sheet", "block", "upper"])
 def split_tiles(
-    M: tl.tensor, m: tl.tuple, ROW_SCALES: tl.tensor, COLUMN_SCALES: tl.tensor, PARTS: tl.tensor, UNSCALES: tl.tensor,
-    n: tl.tensor, first_sheet: tl.tensor, block: Tiles, upper: tl.tensor,
+    M: tl.tensor, member_stride: tl.tensor, line_stride: tl.tensor, element_stride: tl.tensor, ROW_SCALES: tl.tensor,
+    COLUMN_SCALES: tl.tensor, PARTS: tl.tensor, UNSCALES: tl.tensor, n: tl.tensor, first_sheet: tl.tensor, block: Tiles,
+    upper: tl.tensor, BY_COLUMNS: tl.constexpr, GRAIN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Put a block of M, times the scales, in the same place of a sheet. With `upper`, only that triangle of M."""
+    """Put a block of M, times the scales, in the same place of a sheet. With `upper`, only that triangle of M.
+
+    n and the two outer strides count in GRAINs, which tells the compiler when it may load vectors.
+    """
+    n, m = n * GRAIN, (member_stride.to(tl.int64) * GRAIN, line_stride.to(tl.int64) * GRAIN, element_stride)
     tiles, task = tl.cdiv(n, TILE), tl.program_id(0) % (block.down * block.across)
     member = tl.program_id(0) // (block.down * block.across)
     i, k = block.top + task // block.across, block.left + task % block.across
     if k >= i * upper:
         rows, columns = i * TILE + tl.arange(0, TILE)[:, None], k * TILE + tl.arange(0, TILE)[None, :]
         first = member.to(tl.int64) * tiles * TILE
-        tile = tl.load(pointers(M, m, member, rows, columns), (rows < n) & (columns < n), other=0.0)
+        given = pointers(M, m, member, columns, rows) if BY_COLUMNS else pointers(M, m, member, rows, columns)
+        tile = tl.load(given, (rows < n) & (columns < n), other=0.0)
         tile = tl.where(columns >= rows * upper, tile, 0.0)  # in the load's mask this would rule out vector accesses
         tile = tile * tl.load(COLUMN_SCALES + first + columns) * tl.load(ROW_SCALES + first + rows)
 
@@ -146,7 +152,10 @@ def launch_split(
     M: torch.Tensor, scales: tuple[torch.Tensor, torch.Tensor], sheets: Sheets, sheet: int, block: Tiles, upper: bool
 ) -> Launch:
     """`scales` are for the rows and for the columns."""
-    batch, n, _ = M.shape
-    matrix = dict(M=M, m=M.stride(), ROW_SCALES=scales[0], COLUMN_SCALES=scales[1])
-    numbers = dict(n=n, first_sheet=sheet * batch, block=block, upper=int(upper), num_warps=8)
+    (batch, n, _), (member, row, column) = M.shape, M.stride()
+    line, element = (column, row) if row < column else (row, column)
+    grain = 1 if n % 4 or member % 4 or line % 4 else 4
+    matrix = dict(M=M, member_stride=member // grain, line_stride=line // grain, element_stride=element)
+    matrix |= dict(ROW_SCALES=scales[0], COLUMN_SCALES=scales[1], BY_COLUMNS=row < column, GRAIN=grain)
+    numbers = dict(n=n // grain, first_sheet=sheet * batch, block=block, upper=int(upper), num_warps=8)
     return split_tiles, batch * block.down * block.across, matrix | sheets.arguments() | numbers
