@@ -25,8 +25,9 @@ class Likelihood(NamedTuple):
 
 
 def gradient(A: Tensor, x: Tensor) -> Tensor:
+    """Like the other two, it does not check that A is definite."""
     A = A.detach().requires_grad_()
-    return torch.autograd.grad(dispatch.gaussian_log_prob(A, x).sum(), A)[0]
+    return torch.autograd.grad(dispatch.gaussian_log_prob_ex(A, x).log_prob.sum(), A)[0]
 
 
 def on_jax(A: Tensor, x: Tensor) -> Side:
@@ -60,7 +61,7 @@ def measure_likelihood(case: Likelihood, device: torch.device, tier: str | None)
     def error(result: Tensor) -> float:
         return steps.Step(steps.likelihood, case.batch, case.n).error(A, x, result)
 
-    row: dict[str, Any] = {"step": "gaussian_log_prob", "batch": case.batch, "n": case.n, "columns": 0}
+    row: dict[str, Any] = {"step": "gaussian_log_prob_ex", "batch": case.batch, "n": case.n, "columns": 0}
     row |= {"us": us, "torch_us": torch_us, "speedup": torch_us / us, **steps.what_ran(records)}
     row |= {"error": error(-2 * ours), "torch_error": error(theirs)}  # the others' loss is -2 log p, less a constant
     for peer_us, result in peers:

@@ -116,6 +116,7 @@ class Gluon(Portable):
 
     def _suits_tall_sheets(self, product: SheetProduct) -> bool:
         tiles = product.C.shape[0] * product.block.down * product.block.across
+        tiles //= 1 if product.part == "subtracted" else 2  # the others are a triangle
         return self._suits_hopper_sheets(product) and tiles >= self.config.tall_tiles
 
     def _by_vectors(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Launch:

@@ -111,10 +111,10 @@ def test_jax_computes_the_same_gradient(capsys):
 
 
 def test_an_inaccurate_gradient_fails_the_benchmark(monkeypatch, capsys):
-    right = dispatch.gaussian_log_prob
-    monkeypatch.setattr(dispatch, "gaussian_log_prob", lambda A, x: 1.001 * right(A, x))
+    right = dispatch.gaussian_log_prob_ex
+    monkeypatch.setattr(dispatch, "gaussian_log_prob_ex", lambda A, x: right(A, 1.001 * x))
     assert bench.main(["--suite", "likelihood"]) == 1
-    assert "gaussian_log_prob 5x12: the error is" in capsys.readouterr().err
+    assert "gaussian_log_prob_ex 5x12: the error is" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("arguments, text", [("--suite jobs", "need GPyTorch"), ("--suite likelihood --jax", "JAX")])

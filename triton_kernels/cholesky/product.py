@@ -19,10 +19,12 @@ LANES = tl.constexpr(256)
 @triton.jit
 def store_part(
     C: tl.tensor, c: tl.tuple, member: tl.tensor, rows: tl.tensor, columns: tl.tensor, tile: tl.tensor,
-    inside: tl.tensor, PART: tl.constexpr,
+    inside: tl.tensor, PART: tl.constexpr, on_diagonal: tl.tensor,
 ) -> None:  # fmt: skip
     if PART == "whole":
         tl.store(pointers(C, c, member, rows, columns), tile, inside)
+    elif PART == "lower" and on_diagonal:  # one store fills whole sectors
+        tl.store(pointers(C, c, member, rows, columns), tl.where(columns <= rows, tile, 0.0), inside)
     else:
         if PART == "halved":
             tile = tl.where(rows == columns, 0.5 * tile, tile)
@@ -42,18 +44,15 @@ def dot_product(
         rows, columns = top + tl.arange(0, SIZE)[:, None], left + tl.arange(0, SIZE)[None, :]
         tile, begin = tl.zeros([SIZE, SIZE], C.dtype.element_ty), top if UPPER else 0
         tile = minus_product(tile, A, a, B, b, member, rows, columns, height, width, begin, depth, ARITHMETIC)
-        tile, inside = tile * -SCALE, (rows < height) & (columns < width)
-        if PART == "lower" and left == top:  # one store fills whole sectors
-            store_part(C, c, member, rows, columns, tl.where(columns <= rows, tile, 0.0), inside, "whole")
-        else:
-            store_part(C, c, member, rows, columns, tile, inside, PART)
+        store_part(C, c, member, rows, columns, tile * -SCALE, (rows < height) & (columns < width), PART, left == top)
 
 
 @triton.jit
 def tiny_entries(batch: tl.tensor, height: tl.tensor, width: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     """One lane an entry: its matrix, row and column, and whether it exists."""
-    entry = tl.arange(0, LANES)
-    member = tl.program_id(0).to(tl.int64) * (LANES // (SIZE * SIZE)) + entry // (SIZE * SIZE)
+    ENTRIES: tl.constexpr = max(LANES, SIZE * SIZE)
+    entry = tl.arange(0, ENTRIES)
+    member = tl.program_id(0).to(tl.int64) * (ENTRIES // (SIZE * SIZE)) + entry // (SIZE * SIZE)
     rows, columns = entry // SIZE % SIZE, entry % SIZE
     return member, rows, columns, (member < batch) & (rows < height) & (columns < width)
 
@@ -63,14 +62,14 @@ def tiny_product(
     C: tl.tensor, c: tl.tuple, A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, batch: tl.tensor,
     height: tl.tensor, width: tl.tensor, depth: tl.tensor, SCALE: tl.constexpr, PART: tl.constexpr, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For a C of at most 8 x 8, which would leave `tl.dot`'s smallest tile nearly empty."""
+    """For a C of at most 8 x 8, or of 32 x 32 with a depth of 1, which would leave `tl.dot`'s tiles nearly empty."""
     member, rows, columns, inside = tiny_entries(batch, height, width, SIZE)
     left, right = pointers(A, a, member, rows, 0 * rows), pointers(B, b, member, 0 * columns, columns)
-    total = tl.zeros([LANES], C.dtype.element_ty)
+    total = tl.zeros(rows.shape, C.dtype.element_ty)
     for _ in range(depth):
         total += tl.load(left, inside) * tl.load(right, inside)
         left, right = left + a[2], right + b[1]
-    store_part(C, c, member, rows, columns, total * SCALE, inside, PART)
+    store_part(C, c, member, rows, columns, total * SCALE, inside, PART, True)
 
 
 @triton.jit(do_not_specialize=["count", "n"])
@@ -99,13 +98,13 @@ def launch_product(
     """With `upper`, A has zeros below its diagonal, which are mostly skipped."""
     batch, height, width = C.shape
     shared = dict(C=C, c=C.stride(), SCALE=scale, PART=part)
-    if max(height, width) > 8:
+    if (side := max(height, width)) > (32 if A.shape[-1] == 1 else 8):
         programs, arguments = product_arguments(A, B, size, arithmetic)
         return dot_product, programs, arguments | shared | dict(UPPER=upper)
-    size = 4 if max(height, width) <= 4 else 8
+    size = next(size for size in (4, 8, 16, 32) if side <= size)
     numbers = dict(batch=batch, height=height, width=width, depth=A.shape[-1], SIZE=size, num_warps=4)
     operands = dict(A=A, a=A.stride(), B=B, b=B.stride())
-    return tiny_product, triton.cdiv(batch * size * size, LANES.value), operands | shared | numbers
+    return tiny_product, triton.cdiv(batch * size**2, max(LANES.value, size**2)), operands | shared | numbers
 
 
 def launch_identity(C: torch.Tensor) -> Launch:
