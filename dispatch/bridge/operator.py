@@ -142,7 +142,7 @@ class Operator(Op):
 
     def under_transform(self, *arguments: Any) -> Any:
         self.shapes(*arguments)  # below `vmap` a batch of vectors would pass for a matrix
-        return self.function.apply(*arguments)
+        return self.as_declared(self.function.apply(*arguments))
 
     def forward(self, *arguments: Any) -> Any:
         inputs = arguments[: self.count]

@@ -31,7 +31,11 @@ def is_tracked(tensor: torch.Tensor) -> bool:
     """Whether backward mode, forward mode or a `torch.func` transform would notice a kernel's raw writes."""
     if internals.transforms_active() or (tensor.requires_grad and torch.is_grad_enabled()):
         return True
-    return getattr(forward_ad, internals.DUAL_LEVEL, 0) >= 0 and has_tangent(tensor)
+    return in_dual_level() and has_tangent(tensor)
+
+
+def in_dual_level() -> bool:
+    return getattr(forward_ad, internals.DUAL_LEVEL, 0) >= 0
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:

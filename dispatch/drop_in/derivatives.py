@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from dispatch import records
 from dispatch.bridge.failures import check_info
 from dispatch.bridge.operator import Operator
-from dispatch.bridge.tensors import are_final, has_tangent, is_plain
+from dispatch.bridge.tensors import ORDINARY, are_final, has_tangent, in_dual_level, is_plain
 from dispatch.call import Inputs, Results, Runner
 from dispatch.drop_in.gradients import GRADIENTS
 from dispatch.drop_in.plans import installed_tier, plan_for
@@ -122,6 +122,12 @@ def is_large(op: Operator, inputs: Inputs, options: Any) -> bool:
     return columns > 0 and max(matrix.numel(), B.numel() // columns * matrix.shape[-1]) >= LEAST_ENTRIES
 
 
+def is_dual(tensor: Tensor) -> bool:
+    """Asking makes a view, which a caller's subclass need not support. So it is asked only if it might be."""
+    is_asked = type(tensor) in ORDINARY or in_dual_level() or transforms_active() or torch.compiler.is_compiling()
+    return is_asked and has_tangent(tensor)
+
+
 def with_our_solve(original: Any, read: Callable[..., Any]) -> Callable[..., Tensor]:
     apply = super(torch.autograd.Function, InstalledSolve).apply  # type: ignore[misc]
 
@@ -132,7 +138,7 @@ def with_our_solve(original: Any, read: Callable[..., Any]) -> Callable[..., Ten
         matrix, B = inputs[0], inputs[-1]
         tracked = (matrix.requires_grad or B.requires_grad) and torch.is_grad_enabled()
         ours = is_large(op, inputs, options) if tracked else is_plain(matrix) and is_plain(B)
-        if (ours or op is not SOLVE_TRIANGULAR) and (has_tangent(matrix) or (B is not matrix and has_tangent(B))):
+        if (ours or op is not SOLVE_TRIANGULAR) and (is_dual(matrix) or (B is not matrix and is_dual(B))):
             on_torch = partial(original.call_boxed, keyset, **keywords)
             if op is SOLVE_TRIANGULAR:  # torch's tangent is right
                 return on_torch(*arguments)

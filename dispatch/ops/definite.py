@@ -100,3 +100,8 @@ def is_kept_by_refined_solve(A: Tensor, solution: Sequence[int]) -> bool:
 def serves(L: Tensor, A: Tensor) -> bool:
     """The stored factor has no derivatives, so it cannot stand for an A that is being differentiated again."""
     return L.shape[-1] > 0 and not is_tracked(A)
+
+
+def left_out(matrices: Tensor, info: Tensor, g: Tensor) -> Tensor:
+    """With zeros for members that failed and that the loss does not use, whose NaN would reach whatever they share."""
+    return matrices.where(((info == 0) | (g != 0))[..., None, None], 0)

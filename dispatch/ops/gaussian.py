@@ -36,7 +36,7 @@ from dispatch.call import (
 )
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
-from dispatch.ops.definite import LARGEST_NOT_KEPT, serves
+from dispatch.ops.definite import LARGEST_NOT_KEPT, left_out, serves
 from dispatch.ops.factor import FACTOR, without_padding
 from dispatch.ops.gaussian_steps import FUSED_GRADIENT, GRADIENT, INVERSE, POINTS, in_members
 from dispatch.ops.product import summed_product, times
@@ -281,8 +281,3 @@ def solved(
         L, _ = FACTOR(A, sizes, "cholesky_ex", False, "full", tier)
     alpha = in_members(CHOLESKY_SOLVE(L, in_members(x.unsqueeze(-1), sizes), False, tier), sizes)
     return alpha, CHOLESKY_INVERSE(L, False, tier) if inverts else None
-
-
-def left_out(matrices: Tensor, info: Tensor, g: Tensor) -> Tensor:
-    """With zeros for members that failed and that the loss does not use, whose NaN would reach whatever they share."""
-    return matrices.where(((info == 0) | (g != 0))[..., None, None], 0)

@@ -11,7 +11,7 @@ from dispatch.bridge.operator import Shape, Tangent
 from dispatch.bridge.tensors import are_final, is_plain
 from dispatch.call import Call, Inputs, Launch, Plan, Primitives, Record, Results, Runner, Setup, Shapes
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
-from dispatch.ops.definite import Definite, Ragged, factor_plan, padded, serves
+from dispatch.ops.definite import Definite, Ragged, factor_plan, left_out, padded, serves
 from dispatch.ops.factor import FACTOR, without_padding
 from dispatch.planning.checks import check_flag, check_matrices
 from dispatch.planning.folding import without_repeats
@@ -72,12 +72,12 @@ class LogDeterminant(Definite):
         return factor.wrapped_in(sum_of_logs)
 
     def keep(self, A: Tensor, result: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
-        return [A, L]
+        return [A, info, L]
 
-    def pull_back(self, A: Tensor, L: Tensor, tier: Tier, G: Tensor, for_A: Shape) -> list[Tensor]:
+    def pull_back(self, A: Tensor, info: Tensor, L: Tensor, tier: Tier, G: Tensor, for_A: Shape) -> list[Tensor]:
         return [G[..., None, None] * inverse(A, L, tier)]
 
-    def push_forward(self, A: Tensor, L: Tensor, tier: Tier, dA: Tensor) -> Tensor:
+    def push_forward(self, A: Tensor, info: Tensor, L: Tensor, tier: Tier, dA: Tensor) -> Tensor:
         return (inverse(A, L, tier).conj() * dA).real.sum((-2, -1))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
@@ -85,12 +85,15 @@ class LogDeterminant(Definite):
 
 
 class LogDeterminantEx(LogDeterminant):
-    """Only the name in its records and errors differs, which `logdet`'s schema has no argument for."""
+    """It has another name in records and errors, which `logdet`'s schema has no argument for, and members may fail."""
 
     schema = LogDeterminant.schema.replace("logdet", "logdet_ex")
 
     def labels(self, *options: Any) -> tuple[str, str]:
         return "logdet_ex", "full"
+
+    def pull_back(self, A: Tensor, info: Tensor, L: Tensor, tier: Tier, G: Tensor, for_A: Shape) -> list[Tensor]:
+        return [G[..., None, None] * left_out(inverse(A, L, tier), info, G)]
 
 
 class RaggedLogDeterminant(Ragged):
@@ -108,15 +111,17 @@ class RaggedLogDeterminant(Ragged):
         return factor_plan(record, call.matrix, call.inputs[1], setup).wrapped_in(sum_of_logs)
 
     def keep(self, A: Tensor, sizes: Tensor, result: Tensor, info: Tensor, L: Tensor) -> list[Tensor]:
-        return [A, sizes, L]
+        return [A, sizes, info, L]
 
     def pull_back(
-        self, A: Tensor, sizes: Tensor, L: Tensor, op: str, tier: Tier, G: Tensor, for_A: Shape, _: Shape
+        self, A: Tensor, sizes: Tensor, info: Tensor, L: Tensor, op: str, tier: Tier, G: Tensor, for_A: Shape, _: Shape
     ) -> list[Tensor | None]:
-        return [without_padding(LOGDET.pull_back(padded(A, L, sizes), L, tier, G, for_A)[0], sizes), None]
+        return [without_padding(LOGDET_EX.pull_back(padded(A, L, sizes), info, L, tier, G, for_A)[0], sizes), None]
 
-    def push_forward(self, A: Tensor, sizes: Tensor, L: Tensor, op: str, tier: Tier, dA: Tensor, _: Tangent) -> Tensor:
-        return LOGDET.push_forward(padded(A, L, sizes), L, tier, without_padding(dA, sizes))
+    def push_forward(
+        self, A: Tensor, sizes: Tensor, info: Tensor, L: Tensor, op: str, tier: Tier, dA: Tensor, _: Tangent
+    ) -> Tensor:
+        return LOGDET.push_forward(padded(A, L, sizes), info, L, tier, without_padding(dA, sizes))
 
 
 LOGDET, LOGDET_EX, RAGGED_LOGDET = LogDeterminant(), LogDeterminantEx(), RaggedLogDeterminant()

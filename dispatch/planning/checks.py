@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dispatch.bridge.tensors import is_dense, is_tracked, may_overlap_itself
 from dispatch.call import Call, Capabilities
+from dispatch.planning.folding import without_repeats
 from dispatch.runtime.program import ALIGNMENT, Program
 from dispatch.tiers.configs import PRECISIONS
 
@@ -191,7 +192,9 @@ def check_limits(call: Call) -> None:
     if result.numel() == 0 or (call.columns is None and matrix.numel() == 0):
         return
     vectors = math.prod(call.batch()) * (call.columns or 1)
-    entries = max(result.numel(), math.prod(matrix.shape if call.op.factors else matrix.shape[-2:]))
+    is_ragged = call.op.operands[-1] == "sizes" and call.inputs[-1] is not None
+    factored = matrix if is_ragged else without_repeats(matrix)
+    entries = max(result.numel(), math.prod(factored.shape if call.op.factors else matrix.shape[-2:]))
     name, _ = call.op.labels(*call.options)
     counts = (entries, MOST_ENTRIES, "entries"), (vectors, MOST_VECTORS, "matrices or right-hand sides")
     for count, most, what in counts:

@@ -78,13 +78,32 @@ def test_the_inverse_in_place_and_in_any_units(route, upper):
 
 
 @each(SCALED_ROUTES + OTHER_GRADIENTS)
-@pytest.mark.parametrize("upper, size", [(False, 1.0), (True, 1e-10)])
-def test_the_gradient_in_any_units(route, upper, size):
-    A = route.spd("graded")
+@pytest.mark.parametrize(
+    "family, upper, size", [("graded", False, 1.0), ("rbf", False, 1e20), ("wishart", True, 1e-10)]
+)
+def test_the_gradient_in_any_units(route, family, upper, size):
+    A = route.spd(family)
     G = size * normal(*A.shape, dtype=route.dtype) / A.diagonal(0, -2, -1).sqrt().unsqueeze(-2 if upper else -1)
     with route.running():
         found = gradient(dispatch.cholesky, A, G, upper)
     assert_gradient(found, A, G, upper)
+
+
+@each(SCALED_ROUTES[1:])
+@pytest.mark.parametrize("loss", ["trace", "sum", "squares"])
+def test_the_gradient_of_independent_variables_in_unlike_units(route, loss):
+    """Those in small units have the large gradients. The first member's rows are just alike, and the second's not."""
+    A, odd = route.spd() + torch.eye(route.n, device=DEVICE), torch.arange(route.n, device=DEVICE) % 2
+    units = torch.tensor([[2.0**-7], [1e-12]], device=DEVICE) ** odd
+    A *= (odd[:, None] == odd) * units[..., None] * units[..., None, :]
+    G = dict(trace=torch.eye(route.n).to(A), sum=A.new_ones(()), squares=2 * torch.linalg.cholesky(A))[loss].expand(
+        A.shape
+    )
+    with route.running():
+        found = gradient(dispatch.cholesky, A, G)
+    exact, theirs = (gradient(torch.linalg.cholesky, A.to(each), G.to(each)) for each in (torch.float64, A.dtype))
+    ours, torchs = ((each - exact).norm(dim=(-2, -1)) for each in (found, theirs))
+    assert (ours <= 3 * torchs).all()
 
 
 @each(SCALED_ROUTES)

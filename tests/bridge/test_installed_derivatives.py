@@ -304,3 +304,18 @@ def test_a_backward_pass_hands_on_its_forward_calls_tier(at_any_size):
         with dispatch.use_tier("torch"):
             loss.backward()
     assert len(records) > records_before
+
+
+def test_a_subclass_sees_only_the_operator_that_was_called():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, operator, types, arguments, keywords=None):
+            seen.append(operator)
+            return B
+
+    L, B = (each.detach() for each in system())
+    with installed():
+        torch.cholesky_solve(B, torch.Tensor._make_wrapper_subclass(Watched, L.shape, dtype=L.dtype, device=L.device))
+    assert seen == [torch.ops.aten.cholesky_solve.default]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch.distributions import MultivariateNormal
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import dispatch
 from dispatch.ops import gaussian
@@ -225,6 +226,24 @@ def test_the_operator_and_its_compiled_gradient(n, points):
     assert_near(with_gradients(compiled, A, x), A, x)
     with pytest.raises(torch.linalg.LinAlgError):
         compiled(-A, x)
+
+
+@pytest.mark.parametrize("n", [4, 66])
+def test_a_transform_of_a_traced_graph(n):
+    A, x = spd("wishart", 1, n, torch.float64)[0], normal(n, dtype=torch.float64)
+    traced = make_fx(lambda A, x: dispatch.gaussian_log_prob_ex(A, x).log_prob)(A, x)
+    torch.testing.assert_close(torch.func.grad(traced)(A, x), torch.func.grad(in_torch)(A, x))
+
+
+@TIERS
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_log_determinant_that_fails_can_be_left_out_too(tier, ragged):
+    A, scale = spd("wishart", 2, 5), torch.ones((), device=DEVICE, requires_grad=True)
+    A[1, 2, 2] = torch.nan
+    with running(tier):
+        result, info = dispatch.logdet_ex(A + scale, sizes=torch.tensor([5, 4], device=DEVICE) if ragged else None)
+        result[info == 0].sum().backward()
+    torch.testing.assert_close(scale.grad, (A[0] + 1).inverse().sum())
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def huge(*shape):
         (lambda: dispatch.cholesky_ex(huge(2**21 + 1, 128, 128)), "entries"),
         (lambda: dispatch.explain(huge(MOST_VECTORS + 1, 1, 1)), "1,073,741,825 matrices"),
         (lambda: dispatch.logdet(huge(MOST_VECTORS + 1, 2, 2)), "matrices"),
-        (lambda: dispatch.solve(huge(2**21 + 1, 128, 128), huge(128), precision="fast"), "entries"),
+        (lambda: dispatch.solve(huge(2**18, 2**18), huge(2**18), precision="fast"), "entries"),
         (lambda: dispatch.cholesky_solve(huge(2**15, 2, 2**15 + 1), huge(2, 2)), "right-hand sides"),
         (lambda: dispatch.solve_triangular(huge(2**18, 2**18), huge(2**18, 1), upper=True), "entries"),
         (lambda: dispatch.cholesky_inverse(huge(2, 2**17 + 1, 2**17 + 1)), "entries"),
@@ -70,6 +70,16 @@ def test_a_launch_past_the_grid_of_hip_is_refused(arch, call, fits, monkeypatch)
     with nullcontext() if fits else pytest.raises(ValueError, match="HIP starts at most 4,294,967,295. Split"):
         selection.select(call, Setup(device))
     assert len(runnable) == fits
+
+
+@pytest.mark.parametrize(
+    "name, options", [("gaussian_log_prob", ("p", False, False)), ("solve", ("solve",)), ("logdet", ())]
+)
+def test_the_repeats_of_an_expanded_matrix_do_not_count(name, options):
+    call = OPS[name].plain(100_000, 1000, 1, torch.float32, META, *options)
+    with pytest.raises(ValueError, match="100,000,000,000 entries"):
+        check_limits(call)
+    check_limits(call._replace(inputs=(call.matrix[:1].expand(call.matrix.shape), *call.inputs[1:])))
 
 
 def test_a_deep_product_is_within_the_limits():

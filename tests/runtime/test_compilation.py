@@ -19,7 +19,7 @@ SOLVES = {"solve_q4", "clear_flags", "vector_solve", "tile_solve", "tile_gradien
 PORTABLE_SOLVES = {"eliminate", "tiny_solve", "substitute", "identity", "tiny_product", "dot_product", "solve_gradient"}
 PORTABLE_SOLVES |= {"residual", "triangle_times_vector", "density_gradient"}
 HOPPER_PRODUCTS = {"hopper_product", "hopper_sheet_product"}
-SHEETS = {"upper_identity", "row_scales", "split_tiles", "sheet_product"}
+SHEETS = {"upper_identity", "row_scales", "compare_scales", "split_tiles", "sheet_product"}
 GAUSSIAN, PORTABLE_GAUSSIAN = {"gaussian_q4", "gaussian_gradient_q4"}, {"gaussian_tile", "log_density"}
 
 
@@ -44,7 +44,9 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     assert names(triton, "float64") == PORTABLE | PORTABLE_SOLVES
     sheets = set() if arch == "sm_75" else SHEETS
     assert names(triton, "float32") == PORTABLE | PORTABLE_SOLVES | {"symmetric_part"} | sheets
-    assert names(triton, "float32", ragged=True) == PORTABLE | PORTABLE_GAUSSIAN
+    assert names(triton, "float32", ragged=True) == PORTABLE | PORTABLE_GAUSSIAN | (
+        {"dot_product"} if sheets else set()
+    )
     blocked = single & {"prepare", "ryuko_panel", "split_update", *HOPPER}
     assert names(gluon, "float32", precision="fast") == blocked - {"prepare"}  # which is that of full precision
     assert names(gluon, "float32", precision="coarse") == (blocked if arch in ("sm_90", "sm_120") else set())

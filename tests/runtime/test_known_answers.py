@@ -286,7 +286,7 @@ def test_the_probe_calls_swapped_rows_a_fault(sample):
 
 
 PORTABLE_SOLVES = [
-    pytest.param(each, id=f"{each.call.op.name}-{each.call.n}")
+    pytest.param(each, id=f"{each.call.op.name}-{each.call.n}", marks=[pytest.mark.slow] * (each.call.n > 256))
     for each in samples_for(UNTRIED, CPU)
     if each.tier == "triton" and each.call.op is not FACTOR and each.call.matrix.dtype == torch.float32
 ]

@@ -24,6 +24,8 @@ SPILLS = {
     "ryuko_panel float32": (16, 40),
     "hopper_panel float32": (0, 8),
     "hopper_product float32": (96, 104),
+    "hopper_sheet_product float32": (296, 264),
+    "gaussian_gradient_q4 float64": (72, 104),
     "four_q4 float64": (32, 72),
     "one_q4_128 float64": (48, 40),
     "ryuko_panel float64": (8, 56),
@@ -36,7 +38,11 @@ def spills():
     device, meta, samples = capabilities.of_arch("sm_90"), torch.device("meta"), []
     for dtype in survey.DTYPES:
         solve = OPS["solve_triangular"].plain(1, 4096, 4096, dtype, meta, False, True, False)
-        samples += [Sample("gluon", call) for call in (*(plain_factor(*shape, dtype, meta) for shape in SHAPES), solve)]
+        gradients = [OPS["cholesky_backward"].plain(4096, 32, 32, dtype, meta, False)]
+        gradients += [OPS["gaussian_backward"].plain(4096, 32, None, dtype, meta)]
+        factors = (plain_factor(*shape, dtype, meta) for shape in SHAPES)
+        samples += [Sample("gluon", call) for call in (*factors, solve, *gradients)]
+    samples += [Sample("gluon", OPS["cholesky_inverse"].plain(1, 8192, None, torch.float32, meta, False))]
     jobs, found = survey.distinct_jobs(samples, device), {}
     for job, result in zip(jobs, survey.compile_jobs(jobs), strict=True):
         name = f"{job.launch()[0].__name__} {str(job.sample.call.matrix.dtype).removeprefix('torch.')}"

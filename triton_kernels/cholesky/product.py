@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.ragged import size_of
 from triton_kernels.cholesky.strided import pointers
 from triton_kernels.cholesky.update import locate_tile, minus_product, product_arguments
 
@@ -34,13 +35,14 @@ def store_part(
 
 @triton.jit(do_not_specialize=["height", "width", "depth"])
 def dot_product(
-    C: tl.tensor, c: tl.tuple, A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, height: tl.tensor,
-    width: tl.tensor, depth: tl.tensor, GRAIN: tl.constexpr, SCALE: tl.constexpr, PART: tl.constexpr,
+    C: tl.tensor, c: tl.tuple, A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, SIZES: tl.tensor,
+    height: tl.tensor, width: tl.tensor, depth: tl.tensor, GRAIN: tl.constexpr, SCALE: tl.constexpr, PART: tl.constexpr,
     UPPER: tl.constexpr, SIZE: tl.constexpr, ARITHMETIC: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Tiles past a member's size are left as they are."""
     height, width, depth = height * GRAIN, width * GRAIN, depth * GRAIN
     member, top, left = locate_tile(height, width, SIZE)
-    if PART == "whole" or left <= top:
+    if (PART == "whole" or left <= top) and top < size_of(SIZES, member, height):
         rows, columns = top + tl.arange(0, SIZE)[:, None], left + tl.arange(0, SIZE)[None, :]
         tile, begin = tl.zeros([SIZE, SIZE], C.dtype.element_ty), top if UPPER else 0
         tile = minus_product(tile, A, a, B, b, member, rows, columns, height, width, begin, depth, ARITHMETIC)
@@ -93,14 +95,15 @@ def upper_identity(C: tl.tensor, c: tl.tuple, n: tl.tensor, band: tl.tensor, SIZ
 
 
 def launch_product(
-    C: torch.Tensor, A: torch.Tensor, B: torch.Tensor, scale: float, part: str, upper: bool, size: int, arithmetic: str
-) -> Launch:
+    C: torch.Tensor, A: torch.Tensor, B: torch.Tensor, scale: float, part: str, upper: bool, size: int, arithmetic: str,
+    sizes: torch.Tensor | None = None,
+) -> Launch:  # fmt: skip
     """With `upper`, A has zeros below its diagonal, which are mostly skipped."""
     batch, height, width = C.shape
     shared = dict(C=C, c=C.stride(), SCALE=scale, PART=part)
     if (side := max(height, width)) > (32 if A.shape[-1] == 1 else 8):
         programs, arguments = product_arguments(A, B, size, arithmetic)
-        return dot_product, programs, arguments | shared | dict(UPPER=upper)
+        return dot_product, programs, arguments | shared | dict(UPPER=upper, SIZES=sizes)
     size = next(size for size in (4, 8, 16, 32) if side <= size)
     numbers = dict(batch=batch, height=height, width=width, depth=A.shape[-1], SIZE=size, num_warps=4)
     operands = dict(A=A, a=A.stride(), B=B, b=B.stride())

@@ -23,6 +23,7 @@ from triton_kernels.cholesky.strided import pointers
 
 TILE, STEP = tl.constexpr(128), tl.constexpr(32)
 ROWS_A_TILE = 2 * TILE.value**2 // STEP.value  # of PARTS
+ALIKE = tl.constexpr(8)  # in powers of two. A gradient's entries differ by its square, and a tile has 16 to spare
 TOGETHER = tl.constexpr(16)  # rows of L for each program of `row_scales`
 
 
@@ -107,6 +108,21 @@ def row_scales(
     tl.store(RECIPROCALS + place, power_of_two(254 - exponent))
 
 
+@triton.jit(do_not_specialize=["n"])
+def compare_scales(SIZES_OF: tl.tensor, GATE: tl.tensor, UNSCALED: tl.tensor, n: tl.tensor) -> None:
+    """If a member's rows are ALIKE in size, its GATE is all ones and UNSCALED is 0. Otherwise they are zeros and n."""
+    padded, along = tl.cdiv(n, TILE) * TILE, tl.arange(0, 1024)
+    first = tl.program_id(0).to(tl.int64) * padded
+    least, most = tl.full([1024], 255, tl.int32), tl.zeros([1024], tl.int32)
+    for left in range(0, n, 1024):
+        exponent = exponent_of(tl.load(SIZES_OF + first + tl.minimum(left + along, n - 1)))
+        least, most = tl.minimum(least, exponent), tl.maximum(most, exponent)
+    alike = tl.max(most) - tl.min(least) <= ALIKE
+    tl.store(UNSCALED + tl.program_id(0), tl.where(alike, 0, n))
+    for left in range(0, padded, 1024):
+        tl.store(GATE + first + left + along, tl.where(alike, 1.0, 0.0), left + along < padded)
+
+
 @triton.jit(do_not_specialize=["member_stride", "line_stride", "n", "first_sheet", "block", "upper"])
 def split_tiles(
     M: tl.tensor, member_stride: tl.tensor, line_stride: tl.tensor, element_stride: tl.tensor, ROW_SCALES: tl.tensor,
@@ -146,6 +162,10 @@ def launch_row_scales(U: torch.Tensor, sheets: Sheets) -> Launch:
         sheets.ones.numel() // TOGETHER.value,
         dict(U=U, u=U.stride(), n=U.shape[1], num_warps=16) | scales,
     )
+
+
+def launch_compare_scales(sheets: Sheets, gate: torch.Tensor, unscaled: torch.Tensor, n: int) -> Launch:
+    return compare_scales, gate.shape[0], dict(SIZES_OF=sheets.sizes, GATE=gate, UNSCALED=unscaled, n=n, num_warps=4)
 
 
 def launch_split(
