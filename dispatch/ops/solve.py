@@ -1,15 +1,5 @@
-"""`solve` and `solve_ex`: one launch for a small A, and otherwise the factorization and `cholesky_solve`.
+"""`solve` and `solve_ex`: one launch for a small A, and otherwise the factorization and `cholesky_solve`."""
 
-`precision="fast"` factors in cheaper arithmetic, and corrects X until its residual stops shrinking.
-
-    L := chol(A)                float32 for float64 input, one fp16 product for float32
-    X := X + (L Lᵀ)⁻¹ R         in float32
-    R := B - A X                in float64
-
-Progress is the largest |R| / (|A| |X| + |B|) of the whole call, in eps. The host reads it after each step.
-"""
-
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,27 +9,19 @@ from torch import Tensor
 
 from dispatch.bridge.failures import raise_failures
 from dispatch.bridge.operator import Shape, Tangent
-from dispatch.call import Call, Inputs, Launch, Op, Plan, Primitives, Results, Runner, Sample, Shapes, Sizes
+from dispatch.call import Call, Inputs, Launch, Plan, Primitives, Results, Runner, Sample, Shapes, Sizes
 from dispatch.ops import definite
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
-from dispatch.ops.factor import FACTOR, rows_within, without_padding
+from dispatch.ops.factor import rows_within, without_padding
 from dispatch.ops.product import summed_product, times
+from dispatch.ops.refinement import solve_refined
 from dispatch.planning.checks import check_flag, check_precision, check_system, check_tensor
-from dispatch.planning.execution import plan
-from dispatch.planning.folding import without_repeats
 from dispatch.planning.plans import make_plan
-from dispatch.planning.selection import first_unmet, setup_for
-from dispatch.records import FrozenMapping, Record, combined, write
+from dispatch.planning.selection import first_unmet
+from dispatch.records import FrozenMapping, Record, combined
 from dispatch.runtime.capabilities import Capabilities
-from dispatch.runtime.program import has_one_batch_stride
 from dispatch.tiers import Tier, pinned_tier, torch_tier
-from dispatch.tiers.configs import LARGEST_FUSED, Setup, refinement_pays
-
-MOST_STEPS = 12
-# A full-precision solve leaves more than this.
-NEGLIGIBLE = {torch.float32: 1 / 16, torch.float64: 0.2}
-# What rounding alone can leave: of X, and in float64 of R too. Progress that ends above this has stalled.
-ROUNDING = {torch.float32: 0.5, torch.float64: 4}
+from dispatch.tiers.configs import LARGEST_FUSED, Setup
 
 
 class SolveResult(NamedTuple):
@@ -151,7 +133,7 @@ class RefinedSolve(Solve):
         return definite.is_kept_by_refined_solve(A, self.shapes(A, *rest)[0][0])
 
     def compute(self, inputs: Inputs, options: Any, tracked: bool = True) -> Results:
-        results = solve_refined(inputs, options, needs_factor=tracked and self.keeps_factor(*inputs, *options))
+        results = solve_refined(SOLVE, inputs, options, needs_factor=tracked and self.keeps_factor(*inputs, *options))
         return self.with_factor(results, inputs, options) if tracked else results[:2]
 
 
@@ -197,27 +179,7 @@ class RaggedSolve(definite.Ragged):
         return SOLVE.push_forward(definite.padded(A, L, sizes), X, L, op, tier, dA, dB).where(rows, 0)
 
 
-class Residual(Op):
-    """R = B - A X, summed in float64, and the ratios |R| / (|A| |X| + |B|). A is symmetric, and X contiguous."""
-
-    name, operands = "residual", ("A", "B", "X")
-
-    def shapes(self, A: Tensor, B: Tensor, X: Tensor) -> Shapes:
-        return [(X.shape, X.dtype)] * 2
-
-    def on_torch(self, A: Tensor, B: Tensor, X: Tensor) -> Results:
-        return (R := B - A @ X), R.abs() / (A.abs() @ X.abs() + B.abs())
-
-    def launches(self, tier: Primitives, *tensors: Tensor) -> Iterator[Launch]:
-        from triton_kernels.cholesky.residual import launch_residual
-
-        yield launch_residual(*tensors)
-
-    def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
-        yield Sample("triton", self.plain(5, 160, 1, dtype, where))
-
-
-SOLVE, REFINED_SOLVE, RAGGED_SOLVE, RESIDUAL = Solve(), RefinedSolve(), RaggedSolve(), Residual()
+SOLVE, REFINED_SOLVE, RAGGED_SOLVE = Solve(), RefinedSolve(), RaggedSolve()
 
 
 def solve_plan(record: Record, call: Call, B: Tensor, setup: Setup) -> Plan:
@@ -240,54 +202,3 @@ def solve_within_sizes(factor: Runner, solve: Runner, inputs: Inputs) -> Results
     padding = rows_within(sizes, A.shape[-1]).logical_not_().unsqueeze(-1)
     (X,) = solve((L, torch.where(padding, 0, B).contiguous()))
     return X.masked_fill_(padding, 0), info, L  # a member that failed has NaN there
-
-
-def solve_refined(inputs: Inputs, options: tuple[str, str | None], needs_factor: bool) -> Results:
-    """X and `info`, which are those of full precision if refinement would be slower or stalls.
-
-    Then the factor follows if it was stored. A cheaper one is too rough for a caller who `needs_factor`.
-    """
-    (record, run), (A, B), (_, tier) = plan(SOLVE, inputs, options), inputs, options
-    (shape, _), distinct = SOLVE.shapes(A, B, *options)[0], without_repeats(A)
-    may_refine = record.tier != "torch" and not needs_factor
-    pays = may_refine and refinement_pays(distinct.shape, shape, A.dtype, setup_for(A.device))
-    tried = pays and has_one_batch_stride(distinct.expand(*shape[:-2], -1, -1))  # or every step would copy A
-    X, steps, ran = refine(distinct, B.expand(shape), tier) if tried else (None, 0, [])
-    details: dict[str, object] = dict(arithmetic="fast" if tried else "full", steps=steps)
-    if X is None:
-        results = run((A, B))
-        ran.append(record)
-        details |= dict(stalled=True) if tried else {}
-    else:
-        results = X, A.new_zeros(A.shape[:-2], dtype=torch.int32)
-    write(combined(replace(record, precision="fast", kernels=(), config=ran[0].config), ran, **details))
-    return results
-
-
-def factor_cheaply(A: Tensor, tier: Tier) -> tuple[Record, Results]:
-    if A.dtype == torch.float32:
-        record, run = plan(FACTOR, (A, None), ("solve", False, "fast", tier))
-        return record, run((A, None))
-    L = A.to(torch.float32, memory_format=torch.contiguous_format)  # outside float32's range, a pivot fails
-    record, run = plan(FACTOR, (L, None), ("solve", False, "full", tier), L)
-    return record, run((L, None), L)
-
-
-def refine(A: Tensor, B: Tensor, tier: Tier) -> tuple[Tensor | None, int, list[Record]]:
-    """X, or None if it stalled, the number of corrections after the first solve, and what ran. B has X's shape."""
-    factoring, (L, info) = factor_cheaply(A, tier)
-    if info.any():
-        return None, 0, [factoring]
-    X, narrow = B.new_zeros(B.shape), B.new_empty(B.shape, dtype=torch.float32)
-    solving, solve = plan(CHOLESKY_SOLVE, (L, narrow), (False, tier))
-    measuring, measure = plan(RESIDUAL, (A, B, X), (tier,))
-    ran, limits, R, before = [factoring, solving, measuring], torch.finfo(A.dtype), B, math.inf
-    for step in range(MOST_STEPS + 1):
-        size = R.abs().amax(-2, keepdim=True).clamp_(min=limits.tiny)  # keeps each column in float32's range
-        X.addcmul_(solve((L, torch.div(R, size, out=narrow)))[0], size)
-        R, ratios = measure((A, B, X))
-        now = ratios.max().item() / limits.eps
-        if now <= NEGLIGIBLE[A.dtype] or not now < before / 2:
-            return X if now <= ROUNDING[A.dtype] else None, step, ran
-        before = now
-    return None, MOST_STEPS, ran

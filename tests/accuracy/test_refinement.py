@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.ops import definite
-from dispatch.ops import solve as refinement
+from dispatch.ops import definite, refinement
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.tiers import configs
 from dispatch.tiers.configs import Setup

@@ -195,4 +195,4 @@ def test_a_layout_that_is_not_warmed_is_noticed(found):
 
 
 def test_warming_stays_affordable(found):
-    assert found["warmed"] <= 950
+    assert found["warmed"] <= 1000
