@@ -25,7 +25,7 @@ from dispatch.drop_in.plans import installed_tier, plan_for
 from dispatch.ops.factor import FACTOR
 from dispatch.ops.solve_triangular import SOLVE_TRIANGULAR
 from dispatch.planning.execution import describe
-from dispatch.runtime.internals import transforms_active
+from dispatch.runtime.internals import dispatch_modes, transforms_active
 from dispatch.tiers.torch_tier import torchs_own
 
 # batch x n², after broadcasting. Below this a backward pass waits for the host, and torch's C++ is quicker.
@@ -123,9 +123,11 @@ def is_large(op: Operator, inputs: Inputs, options: Any) -> bool:
 
 
 def is_dual(tensor: Tensor) -> bool:
-    """Asking makes a view, which a caller's subclass need not support. So it is asked only if it might be."""
-    is_asked = type(tensor) in ORDINARY or in_dual_level() or transforms_active() or torch.compiler.is_compiling()
-    return is_asked and has_tangent(tensor)
+    """Asking makes a view, which a caller's subclass need not support. So one is asked only in forward mode, or by a
+    tracer, which enters that mode unannounced.
+    """
+    is_asked = type(tensor) in ORDINARY or in_dual_level() or transforms_active() or dispatch_modes()
+    return bool(is_asked) and has_tangent(tensor)
 
 
 def with_our_solve(original: Any, read: Callable[..., Any]) -> Callable[..., Tensor]:

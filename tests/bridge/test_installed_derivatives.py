@@ -277,7 +277,7 @@ def test_a_traced_graph_is_as_without_install(name, at_any_size):
     """Looking for a tangent leaves an unused view."""
 
     def operators():
-        graph = make_fx(lambda L, B: gradients(SOLVES[name], L, B), tracing_mode="real")(*system()).graph
+        graph = make_fx(lambda L, B: torch.autograd.grad(SOLVES[name](TORCH, L, B).sin().sum(), L))(*system()).graph
         return [node.target for node in graph.nodes if node.target != torch.ops.aten.alias.default]
 
     expected = operators()

@@ -89,7 +89,7 @@ def test_logdet_ex_reports_a_failure_and_leaves_the_others_right(tier, n):
     with running(tier) as records:
         found = dispatch.logdet_ex(A.requires_grad_())
         (gradient,) = torch.autograd.grad(found.result[1], A)
-        assert torch.equal(found.result[1], dispatch.logdet(A[1]))
+        assert torch.equal(found.result[1], dispatch.logdet(A[[1, 1]])[1])
     assert (records[0].op, records[0].kernels) == ("logdet_ex", records[-1].kernels)
     assert (found.info.tolist(), found.info.dtype) == ([3, 0], torch.int32)
     torch.testing.assert_close(gradient[1], A[1].inverse())

@@ -270,9 +270,10 @@ def one_for_each_kind():
     """The probe's first sample to use each set of kinds."""
     chosen = {}
     for sample in samples_for(UNTRIED, CPU):
-        kinds = tuple(kinds_to_check(launches_of([sample], UNTRIED), UNTRIED))
+        kinds = tuple(kinds_to_check(launches := launches_of([sample], UNTRIED), UNTRIED))
         if kinds and sample.tier == "gluon":
-            chosen.setdefault(kinds, pytest.param(small(sample), id=" + ".join(map(name_of, kinds))))
+            marks = [needs_interpreter] * any("triton_kernels" in kernel.fn.__module__ for kernel, _, _ in launches)
+            chosen.setdefault(kinds, pytest.param(small(sample), id=" + ".join(map(name_of, kinds)), marks=marks))
     return list(chosen.values())
 
 
