@@ -75,8 +75,9 @@ class SolveConfig:
     product_depth: int = 1
     # `tile_gradient` takes a factor's gradient up to n = 32, but up to `lane_order` only for at most this batch.
     gradient_batch: int = 4096
-    # From this order, the factor's gradient solves for a triangle and takes the symmetric part afterwards.
+    # From this order and this batch x n², the factor's gradient solves for a triangle and symmetrises afterwards.
     symmetric_order: int = 256
+    symmetric_area: int = 1 << 20
     # From this order and this batch x n³, it and the inverse multiply float32 in split fp16; see `scaled`.
     scaled_order: int = 1024
     scaled_work: int = 3 << 33
@@ -89,7 +90,9 @@ class SolveConfig:
 
 
 # For samples and tests.
-SCALED_AT_ANY_SIZE = SolveConfig(symmetric_order=1, scaled_order=1, scaled_work=0, leaf_rows=256, few_rows=0)
+SCALED_AT_ANY_SIZE = SolveConfig(
+    symmetric_order=1, symmetric_area=0, scaled_order=1, scaled_work=0, leaf_rows=256, few_rows=0
+)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class ScaledFactor:
     def __init__(self, tier: Portable, U: Tensor, count: int) -> None:
         self.tier, self.U, self.sheets, self.other = tier, U, Sheets.like(U, count), count - 1
         self.batch, self.all = U.shape[0], slice(0, U.shape[1])
-        self.gate = self.sheets.ones  # multiplies each product of sheets
+        self.unscaled: Tensor | None = None  # nonzero for each member that the products of sheets skip
         self.leaf_rows = tier.config.leaf_rows * (2 if self.batch * U.shape[1] <= tier.config.few_rows else 1)
 
     def prepare(self) -> Iterator[Launch]:
@@ -47,14 +47,15 @@ class ScaledFactor:
         """The other sheet times the first one's transpose. Both are upper triangular."""
         block = tiles_of(self.all, self.all)
         terms = Terms(self.other * self.batch, 0, 0, block.across, 0)
-        return self.tier.sheet_product(SheetProduct(C, block, self.sheets, terms, scales, part))
+        return self.tier.sheet_product(SheetProduct(C, block, self.sheets, terms, scales, part, self.unscaled))
 
     def update(self, X: Tensor, top: slice, bottom: slice, upper_b: bool) -> Iterator[Launch]:
         """X[top] := X[top] - U[top, bottom] X[bottom]"""
         live, summed = slice(bottom.start if upper_b else 0, self.all.stop), tiles_of(bottom, bottom)
         terms = Terms(0, self.other * self.batch, summed.top, summed.top + summed.down, int(upper_b))
-        scales = self.gate, self.sheets.ones if upper_b else self.sheets.reciprocals
-        yield self.tier.sheet_product(SheetProduct(X, tiles_of(top, live), self.sheets, terms, scales, "subtracted"))
+        scales = self.sheets.ones, self.sheets.ones if upper_b else self.sheets.reciprocals
+        product = SheetProduct(X, tiles_of(top, live), self.sheets, terms, scales, "subtracted", self.unscaled)
+        yield self.tier.sheet_product(product)
 
     def solve(self, X: Tensor, rows: slice, upper_b: bool) -> Iterator[Launch]:
         """X := U⁻¹ X in these rows, as in `solve_blocked`. With `upper_b` X is upper triangular, and its columns have
@@ -75,16 +76,16 @@ class ScaledFactor:
         yield from self.solve(X, top, upper_b)
 
 
-class GatedFactor(ScaledFactor):
+class GuardedFactor(ScaledFactor):
     """Members whose rows are not alike get the portable tier's unscaled products, as if only they had a size."""
 
     def __init__(self, tier: Portable, U: Tensor) -> None:
         super().__init__(tier, U, 2)
-        self.gate, self.unscaled = U.new_empty(self.sheets.ones.shape), U.new_empty(self.batch, dtype=torch.int64)
+        self.unscaled: Tensor = U.new_empty(self.batch, dtype=torch.int64)
 
     def prepare(self) -> Iterator[Launch]:
         yield from super().prepare()
-        yield launch_compare_scales(self.sheets, self.gate, self.unscaled, self.all.stop)
+        yield launch_compare_scales(self.sheets, self.unscaled, self.all.stop)
 
     def update(self, X: Tensor, top: slice, bottom: slice, upper_b: bool) -> Iterator[Launch]:
         yield from super().update(X, top, bottom, upper_b)
@@ -111,7 +112,7 @@ def scaled_inverse(tier: Portable, U: Tensor, Z: Tensor) -> Generator[Launch, No
 
 def scaled_half_gradient(tier: Portable, U: Tensor, G: Tensor, M: Tensor) -> Iterator[Launch]:
     """M := U⁻¹ Φ U⁻ᵀ, where Φ is the lower triangle of U G with its diagonal halved."""
-    factor = GatedFactor(tier, U)
+    factor = GuardedFactor(tier, U)
     sheets = factor.sheets
     yield from factor.prepare()
     yield factor.split_triangle(G.mT, (sheets.ones, sheets.sizes), 1)

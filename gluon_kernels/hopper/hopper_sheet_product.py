@@ -162,13 +162,13 @@ def find_task(n: gl.tensor, block: gl.tuple, terms: gl.tuple, HEIGHT: gl.constex
 @gluon.jit(do_not_specialize=["C", "c", "n", "block", "terms"])
 def hopper_sheet_product(
     C: gl.tensor, c: gl.tuple, ROW_SCALES: gl.tensor, COLUMN_SCALES: gl.tensor, PARTS: tma.tensor_descriptor,
-    UNSCALES: gl.tensor, n: gl.tensor, block: gl.tuple, terms: gl.tuple, PART: gl.constexpr, HEIGHT: gl.constexpr,
-    PDL: gl.constexpr,
+    UNSCALES: gl.tensor, SKIPPED: gl.tensor, n: gl.tensor, block: gl.tuple, terms: gl.tuple, PART: gl.constexpr,
+    HEIGHT: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_launch(PDL)
     SUBTILES: gl.constexpr = HEIGHT // SUBTILE // 2
     task, result = find_task(n, block, terms, HEIGHT, PART), Result(C, c, ROW_SCALES, COLUMN_SCALES)
-    if task.i <= task.last:
+    if task.i <= task.last and (SKIPPED is None or gl.load(SKIPPED + task.member) == 0):
         buffers = new_parts(gl.float32, 2 * STAGES * (1 + HEIGHT // WIDTH), WIDTH)
         ring = Ring(buffers, ready=new_barriers(STAGES, 1), empty=new_barriers(STAGES, 2))
         fence_async_shared()  # orders the barriers' first state before TMA's first arrival

@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 
 
 class SheetProduct(NamedTuple):
-    """For a block of C. `scales` multiply P's rows and columns."""
+    """For a block of C. `scales` multiply P's rows and columns. Members that are `skipped` keep their C."""
 
     C: torch.Tensor
     block: Tiles
@@ -40,9 +40,11 @@ class SheetProduct(NamedTuple):
     terms: Terms
     scales: tuple[torch.Tensor, torch.Tensor]
     part: str
+    skipped: torch.Tensor | None  # nonzero for each such member
 
     def arguments(self) -> dict[str, Any]:
         result = dict(C=self.C, c=self.C.stride(), ROW_SCALES=self.scales[0], COLUMN_SCALES=self.scales[1])
+        result |= dict(SKIPPED=self.skipped)
         return (
             result
             | self.sheets.arguments()
@@ -53,12 +55,12 @@ class SheetProduct(NamedTuple):
 @triton.jit(do_not_specialize=["C", "c", "n", "block", "terms"])
 def sheet_product(
     C: tl.tensor, c: tl.tuple, ROW_SCALES: tl.tensor, COLUMN_SCALES: tl.tensor, PARTS: tl.tensor, UNSCALES: tl.tensor,
-    n: tl.tensor, block: Tiles, terms: Terms, PART: tl.constexpr,
+    SKIPPED: tl.tensor, n: tl.tensor, block: Tiles, terms: Terms, PART: tl.constexpr,
 ) -> None:  # fmt: skip
     STEPS: tl.constexpr = TILE // STEP  # in a tile
     member, i, j = locate_tile(block.down, block.across, 1)
     i, j = block.top + i, block.left + (block.across - 1 - j if PART == "subtracted" else j)  # the longest sums first
-    if PART == "subtracted" or i <= j:
+    if (PART == "subtracted" or i <= j) and (SKIPPED is None or tl.load(SKIPPED + member) == 0):
         tiles, left, right = tl.cdiv(n, TILE), terms.left + member, terms.right + member
         begin = terms.begin if PART == "subtracted" else j
         end = tl.where(terms.upper_b != 0, tl.minimum(terms.end, j + 1), terms.end)

@@ -109,18 +109,15 @@ def row_scales(
 
 
 @triton.jit(do_not_specialize=["n"])
-def compare_scales(SIZES_OF: tl.tensor, GATE: tl.tensor, UNSCALED: tl.tensor, n: tl.tensor) -> None:
-    """If a member's rows are ALIKE in size, its GATE is all ones and UNSCALED is 0. Otherwise they are zeros and n."""
+def compare_scales(SIZES_OF: tl.tensor, UNSCALED: tl.tensor, n: tl.tensor) -> None:
+    """A member's UNSCALED is 0 if its rows are ALIKE in size, and otherwise n."""
     padded, along = tl.cdiv(n, TILE) * TILE, tl.arange(0, 1024)
     first = tl.program_id(0).to(tl.int64) * padded
     least, most = tl.full([1024], 255, tl.int32), tl.zeros([1024], tl.int32)
     for left in range(0, n, 1024):
         exponent = exponent_of(tl.load(SIZES_OF + first + tl.minimum(left + along, n - 1)))
         least, most = tl.minimum(least, exponent), tl.maximum(most, exponent)
-    alike = tl.max(most) - tl.min(least) <= ALIKE
-    tl.store(UNSCALED + tl.program_id(0), tl.where(alike, 0, n))
-    for left in range(0, padded, 1024):
-        tl.store(GATE + first + left + along, tl.where(alike, 1.0, 0.0), left + along < padded)
+    tl.store(UNSCALED + tl.program_id(0), tl.where(tl.max(most) - tl.min(least) <= ALIKE, 0, n))
 
 
 @triton.jit(do_not_specialize=["member_stride", "line_stride", "n", "first_sheet", "block", "upper"])
@@ -164,8 +161,8 @@ def launch_row_scales(U: torch.Tensor, sheets: Sheets) -> Launch:
     )
 
 
-def launch_compare_scales(sheets: Sheets, gate: torch.Tensor, unscaled: torch.Tensor, n: int) -> Launch:
-    return compare_scales, gate.shape[0], dict(SIZES_OF=sheets.sizes, GATE=gate, UNSCALED=unscaled, n=n, num_warps=4)
+def launch_compare_scales(sheets: Sheets, unscaled: torch.Tensor, n: int) -> Launch:
+    return compare_scales, unscaled.shape[0], dict(SIZES_OF=sheets.sizes, UNSCALED=unscaled, n=n, num_warps=4)
 
 
 def launch_split(
