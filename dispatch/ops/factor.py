@@ -145,7 +145,8 @@ class FactorBackward(Op):
         if fused := tier.fused_gradient(U, G, gA):
             yield fused
             return
-        if U.shape[-1] < tier.config.symmetric_order or U.numel() < tier.config.symmetric_area:
+        # The area is asked first, so that one small matrix that grows stays in its family.
+        if U.numel() < tier.config.symmetric_area or U.shape[-1] < tier.config.symmetric_order:
             yield tier.product(U, G, M.mT, 0.5, "mirrored", upper=True)
             yield from tier.triangular(U, M.mT, M.mT, UPPER)
             yield from tier.triangular(U, M, gA, UPPER)
