@@ -20,7 +20,7 @@ from dispatch.bridge.failures import check_info
 from dispatch.bridge.operator import Operator
 from dispatch.bridge.tensors import ORDINARY, are_final, has_tangent, in_dual_level, is_plain
 from dispatch.call import Inputs, Results, Runner
-from dispatch.drop_in.gradients import GRADIENTS
+from dispatch.drop_in.gradients import GRADIENTS, torch_fills_the_triangle
 from dispatch.drop_in.plans import installed_tier, plan_for
 from dispatch.ops.factor import FACTOR
 from dispatch.ops.solve_triangular import SOLVE_TRIANGULAR
@@ -34,6 +34,7 @@ LEAST_ENTRIES = 1 << 22
 
 def replace_derivatives(library: torch.library.Library, dispatch_key: str, readers: dict[str, Any]) -> None:
     """`readers` has, for each operator of torch, the function that turns its arguments into ours."""
+    torch_fills_the_triangle()  # now, as a backward pass may run under a transform or in a CUDA graph
     for name, read in readers.items():
         original = torch.library.get_kernel(f"aten::{name}", key := f"Autograd{dispatch_key}")
         kernel = with_our_derivative(original) if name == "linalg_cholesky_ex" else with_our_solve(original, read)

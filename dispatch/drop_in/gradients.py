@@ -1,22 +1,27 @@
 """The solves' gradients as torch gives them: column-major for B, and row-major for the matrix. Those of
-`cholesky_solve` and `cholesky_inverse` fill the triangle that is not read, where a direct call's are zero.
+`cholesky_solve` and `cholesky_inverse` fill the triangle that is not read, where a direct call's are zero. Newer
+releases of torch no longer fill it for `cholesky_solve`.
 
 Each function takes what its operator's `pull_back` does, but of the shapes only the matrix's. autograd sums the
 gradient of a broadcast B. Where the result is `final`, and real, our products leave out torch's passes over whole
 matrices. Transforms, modes and higher derivatives get torch's own formulas, as they would without `install()`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dispatch.bridge.tensors import are_final
 from dispatch.call import Op
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
 from dispatch.ops.product import PRODUCT, minus_triangle, summed_product, times
 from dispatch.ops.solve_triangular import SOLVE_TRIANGULAR, forwards, triangle
 from dispatch.tiers import Tier
+from dispatch.tiers.torch_tier import torchs_own
 
 Gradients = Sequence[Tensor]
 
@@ -36,7 +41,24 @@ def of_solve_triangular(
     return gT, gB
 
 
-def of_cholesky_solve(
+@functools.cache
+def torch_fills_the_triangle() -> bool:
+    """Asks its formula for `cholesky_solve`. Calling the node itself leaves autograd's threads unstarted."""
+    with torch.inference_mode(False), torch.enable_grad():
+        L, B = torch.eye(2, dtype=torch.float32, device="cpu"), torch.ones(2, 1, dtype=torch.float32, device="cpu")
+        node = torchs_own(torch.cholesky_solve, B, L.requires_grad_()).grad_fn
+        return bool(torchs_own(node, B)[1][0, 1])
+
+
+def of_cholesky_solve(factor: Tensor, B: Tensor, X: Tensor, upper: bool, *rest: Any) -> Gradients:
+    if torch_fills_the_triangle():
+        return filled_of_cholesky_solve(factor, B, X, upper, *rest)
+    # Such a torch also leaves the other triangle out of higher derivatives.
+    gL, gB = filled_of_cholesky_solve(factor if are_final(factor) else triangle(factor, upper), B, X, upper, *rest)
+    return triangle(gL, upper), gB
+
+
+def filled_of_cholesky_solve(
     factor: Tensor, B: Tensor, X: Tensor, upper: bool, tier: Tier, G: Tensor, for_L: torch.Size, final: bool
 ) -> Gradients:
     """gB = A⁻¹ G,  gL = -(gB Xᴴ + X gBᴴ) L.  With Y = L⁻¹ B and H = L⁻¹ G that is -(gB Yᴴ + X Hᴴ), which for a few
