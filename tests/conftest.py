@@ -8,6 +8,9 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must precede the first import of Triton
+    from tests.harness import triton_on_cpu
+
+    triton_on_cpu.quicken()
 torch.set_num_threads(1)  # the tests run in parallel processes
 pytest.register_assert_rewrite("tests.support")
 

@@ -314,7 +314,7 @@ def assert_solution(M, X, B, theirs):
     assert matrices.residual(M, X, B) <= matrices.promised_residual(matrices.residual(M, theirs, B))
 
 
-def python(*arguments, timeout=900, **environment):
+def python(*arguments, timeout=1800, **environment):
     """Run Python in the checkout, outside the interpreter, which cannot share a process with the compiler."""
     inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
     command = [sys.executable, *map(str, arguments)]

@@ -6,6 +6,7 @@ masked loads hold NaN, an asynchronous copy lands only when it is waited for, an
 """
 
 import ast
+import functools
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -358,8 +359,8 @@ def translate(thing):
         return Namespace(thing)
     if isinstance(thing, gl.constexpr):
         return thing.value
-    if isinstance(thing, ConstexprFunction):
-        return nothing if thing.fn.__name__ == "mma_layout" else thing.fn  # which would start the compiler
+    if isinstance(thing, ConstexprFunction):  # `mma_layout` would start the compiler
+        return nothing if thing.fn.__name__ == "mma_layout" else functools.cache(thing.fn)
     if isinstance(thing, types.FunctionType) and hasattr(thing, "__triton_builtin__"):
         return OPERATIONS.get(thing.__name__, thing)
     if not isinstance(thing, GluonJITFunction):
