@@ -7,6 +7,7 @@ One operator cannot say both. Inductor wraps an operator that has an effect, and
     raise_failure     raises if they describe a failure                         its effect keeps both alive, in order
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from dispatch.bridge.operator import LIBRARY
 from dispatch.bridge.sharded import is_sharded, whole_if_any
-from dispatch.bridge.tensors import is_plain
+from dispatch.bridge.tensors import are_plain
+from dispatch.call import Results
 from dispatch.runtime.internals import keep_alive
 
 OPERATORS = torch.ops.gluon_cholesky
@@ -25,6 +27,18 @@ def check_info(op: str, info: Tensor) -> None:
     """Synchronises."""
     if not info.is_meta and info.any():
         raise error_for(op, *find_failure(info))
+
+
+def check_info_meanwhile(op: str, info: Tensor, launch: Callable[[], Results]) -> Results:
+    """Waits only for the work before `launch`. So the GPU is busy with that while the host wakes up and goes on."""
+    if not info.is_cuda:
+        check_info(op, info)
+        return launch()
+    on_host, copied = info.to("cpu", non_blocking=True), torch.cuda.current_stream(info.device).record_event()
+    results = launch()
+    copied.synchronize()
+    check_info(op, on_host)
+    return results
 
 
 def find_failure(info: Tensor) -> list[int]:
@@ -52,7 +66,7 @@ def error_for(op: str, code: int, member: int, *index: int) -> Exception:
 
 def raise_failures(op: str, info: Tensor) -> None:
     """Synchronises."""
-    if is_plain(info):
+    if are_plain(info):
         check_info(op, info)
     elif not is_sharded(info):
         OPERATORS.raise_failures.default(op, info)

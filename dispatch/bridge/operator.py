@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from dispatch import records
 from dispatch.bridge.sharded import is_sharded, operands_of, shardwise
-from dispatch.bridge.tensors import are_final, deliver, has_tangent, is_plain, is_tracked, takes_result
+from dispatch.bridge.tensors import any_tracked, are_final, are_plain, deliver, has_tangent, takes_result
 from dispatch.call import Inputs, Op
 from dispatch.planning.checks import check_out, check_sizes, check_tensor, check_untracked
 from dispatch.planning.execution import plan, run
@@ -78,7 +78,7 @@ class Operator(Op):
         if out is not None:
             check_out(name, "out", out, *self.shapes(*inputs, *options)[0], inputs[0].device)
             check_untracked(name, *inputs, out)
-            if all(is_plain(tensor) for tensor in (*inputs, out)) and out.numel() and takes_result(inputs, out):
+            if are_plain(*inputs, out) and out.numel() and takes_result(inputs, out):
                 record, replay = plan(self, inputs, options, out)
                 replay(inputs, out)
                 increment_version((out,))  # autograd cannot see a kernel's writes
@@ -112,13 +112,13 @@ class Operator(Op):
         return self.shortest_way(arguments[: self.count], arguments[self.count :])
 
     def shortest_way(self, inputs: Inputs, options: tuple[Any, ...]) -> Any:
-        tracked = False
-        for tensor in inputs:
-            if tensor is not None:
-                if not is_plain(tensor):
-                    return self.operator(*inputs, *options)
-                tracked = tracked or is_tracked(tensor)
-        return self.apply_at_once(*inputs, *options) if tracked else self.compute(inputs, options, False)
+        if not are_plain(*inputs):
+            return self.operator(*inputs, *options)
+        if not any_tracked(*inputs):
+            return self.compute(inputs, options, False)
+        later: list[Tensor] = []
+        first = self.apply_at_once(*inputs, options, later)
+        return (first, *later) if later else first
 
     def compute(self, inputs: Inputs, options: tuple[Any, ...], tracked: bool = True) -> Any:
         """On plain tensors. Unless they are `tracked`, it may leave out results that only derivatives need."""
@@ -137,7 +137,8 @@ class Operator(Op):
         return self.as_declared(self.compute(arguments[: self.count], arguments[self.count :]))
 
     def with_autograd(self, *arguments: Any) -> Any:
-        tracked = any(each is not None and (is_tracked(each) or has_tangent(each)) for each in arguments[: self.count])
+        inputs = arguments[: self.count]
+        tracked = any_tracked(*inputs) or any(each is not None and has_tangent(each) for each in inputs)
         return self.as_declared(self.function.apply(*arguments) if tracked else self.forward(*arguments))
 
     def under_transform(self, *arguments: Any) -> Any:
@@ -145,40 +146,46 @@ class Operator(Op):
         return self.as_declared(self.function.apply(*arguments))
 
     def forward(self, *arguments: Any) -> Any:
-        inputs = arguments[: self.count]
-        for tensor in inputs:
-            if tensor is not None and not is_plain(tensor):
-                with below_autograd():
-                    return self.operator(*arguments)
-        return self.compute(inputs, arguments[self.count :])
+        if are_plain(*(inputs := arguments[: self.count])):
+            return self.compute(inputs, arguments[self.count :])
+        with below_autograd():
+            return self.operator(*arguments)
 
-    def forward_at_once(self, ctx: Any, *arguments: Any) -> Any:
-        self.setup_context(ctx, arguments, output := self.compute(arguments[: self.count], arguments[self.count :]))
-        return output
+    def forward_at_once(self, ctx: Any, *arguments: Any) -> Tensor:
+        """After the operands come all the options, and a list. That gets the results that autograd need not wrap."""
+        operands, options, later = arguments[:-2], arguments[-2], arguments[-1]
+        if isinstance(first := self.compute(operands, options), tuple):
+            first, *later[:] = first
+        self.remember(ctx, operands, options, self.keep(*operands, first, *later), 1)
+        return first
 
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         operands, results = inputs[: self.count], output if isinstance(output, tuple) else (output,)
-        ctx.options, ctx.result_count = inputs[self.count :], len(results)
-        ctx.shapes = [None if operand is None else operand.shape for operand in operands]
-        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*results[1:])
-        kept = self.keep(*operands, *results)
+        self.remember(ctx, operands, inputs[self.count :], self.keep(*operands, *results), len(results))
+
+    @staticmethod
+    def remember(ctx: Any, operands: Inputs, options: Any, kept: Sequence[Tensor | None], outputs: int) -> None:
+        """For `backward` and `jvp`. `pull_back` is told the shape of each operand that needs a gradient."""
+        pairs = zip(operands, ctx.needs_input_grad)  # noqa: B905
+        ctx.state = options, [operand.shape if needed else None for operand, needed in pairs], outputs
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
         ctx.save_for_forward(*kept)
 
-    def backward(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        """`pull_back` is told the shape of each operand that needs a gradient."""
-        if gradients[0] is None:
-            return (None,) * len(ctx.needs_input_grad)
-        wanted = [shape if needed else None for shape, needed in zip(ctx.shapes, ctx.needs_input_grad, strict=False)]
-        return *self.pull_back(*ctx.saved_tensors, *ctx.options, gradients[0], *wanted), *[None] * len(ctx.options)
+    def backward(self, ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        (options, wanted, _outputs), nothing = ctx.state, (None,) * len(ctx.needs_input_grad)
+        if gradient is None:
+            return nothing
+        return *self.pull_back(*ctx.saved_tensors, *options, gradient, *wanted), *nothing[self.count :]
 
     def jvp(self, ctx: Any, *tangents: Tensor | None) -> Any:
+        options, _, outputs = ctx.state
         with forward_mode(True):  # torch turns it off here, which an outer jvp would not notice
             saved = ctx.saved_tensors
             kept = [None if each is None else forward_ad.unpack_dual(each, level=0).primal for each in saved]
-            tangent = self.push_forward(*kept, *ctx.options, *tangents[: self.count])
-        return tangent if ctx.result_count == 1 else (tangent, *[None] * (ctx.result_count - 1))
+            tangent = self.push_forward(*kept, *options, *tangents[: self.count])
+        return tangent if outputs == 1 else (tangent, *[None] * (outputs - 1))
 
     def vmap(self, info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
         """The mapped dimension becomes the first of the batch. Later results have the first operand's batch."""

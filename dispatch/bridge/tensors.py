@@ -15,23 +15,32 @@ from dispatch.runtime.program import has_one_batch_stride
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Its memory holds its values, and no tracer, mode or `torch.func` transform would miss a raw launch."""
-    return (
-        not is_dynamo_compiling()
-        and type(tensor) in ORDINARY
-        and not (internals.dispatch_modes() or internals.in_dispatch_mode())
-        and not (internals.is_tracing() or internals.transforms_active())
-        and internals.has_storage(tensor)
-        and not (tensor.is_neg() or internals.is_zero_tensor(tensor))
-    )
+def are_plain(*tensors: torch.Tensor | None) -> bool:
+    """Their memory holds their values, and no tracer, mode or `torch.func` transform would miss a raw launch."""
+    if is_dynamo_compiling() or internals.dispatch_modes() or internals.in_dispatch_mode():
+        return False
+    if internals.is_tracing() or internals.transforms_active():
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in ORDINARY
+            or not internals.has_storage(tensor)
+            or tensor.is_neg()
+            or internals.is_zero_tensor(tensor)
+        ):
+            return False
+    return True
 
 
-def is_tracked(tensor: torch.Tensor) -> bool:
+def any_tracked(*tensors: torch.Tensor | None) -> bool:
     """Whether backward mode, forward mode or a `torch.func` transform would notice a kernel's raw writes."""
-    if internals.transforms_active() or (tensor.requires_grad and torch.is_grad_enabled()):
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    if internals.transforms_active():
         return True
-    return in_dual_level() and has_tangent(tensor)
+    return in_dual_level() and any(tensor is not None and has_tangent(tensor) for tensor in tensors)
 
 
 def in_dual_level() -> bool:
@@ -39,13 +48,13 @@ def in_dual_level() -> bool:
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    """Slower than `is_tracked`, but right in a captured graph too, which enters the one dual level unannounced."""
+    """Slower than `any_tracked`, but right in a captured graph too, which enters the one dual level unannounced."""
     return internals.unpack_dual(tensor, 0)[1] is not None
 
 
-def are_final(*tensors: torch.Tensor) -> bool:
+def are_final(*tensors: torch.Tensor | None) -> bool:
     """Whether they are plain, and nothing computed from them will be differentiated."""
-    return all(map(is_plain, tensors)) and not any(map(is_tracked, tensors))
+    return are_plain(*tensors) and not any_tracked(*tensors)
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:

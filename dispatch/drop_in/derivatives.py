@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from dispatch import records
 from dispatch.bridge.failures import check_info
 from dispatch.bridge.operator import Operator
-from dispatch.bridge.tensors import ORDINARY, are_final, has_tangent, in_dual_level, is_plain
+from dispatch.bridge.tensors import ORDINARY, are_final, are_plain, has_tangent, in_dual_level
 from dispatch.call import Inputs, Results, Runner
 from dispatch.drop_in.gradients import GRADIENTS, torch_fills_the_triangle
 from dispatch.drop_in.plans import installed_tier, plan_for
@@ -75,7 +75,7 @@ def with_our_derivative(original: Any) -> Callable[..., Any]:
 
     def kernel(keyset: torch.DispatchKeySet, A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
         options, plan = ("cholesky_ex", upper, "full", installed_tier()), None
-        if not torchs_own.active and is_plain(A) and not has_tangent(A):
+        if not torchs_own.active and are_plain(A) and not has_tangent(A):
             plan = plan_for(FACTOR, options, None, describe(A), None)
         if plan is None or plan.record.tier == "torch":
             return original.call_boxed(keyset, A, upper=upper, check_errors=check_errors)
@@ -93,20 +93,17 @@ class InstalledSolve(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], Tensor], op: Operator, options: Any, *inputs: Tensor) -> Tensor:
-        kept = op.keep(*inputs, result := compute())
-        ctx.op, ctx.options, ctx.result_count = op, options, 1  # as `Operator.jvp` needs them
-        ctx.save_for_backward(*kept)
-        ctx.save_for_forward(*kept)
-        ctx.set_materialize_grads(False)
+        ctx.op, result = op, compute()
+        op.remember(ctx, (), options, op.keep(*inputs, result), 1)
         return result
 
     @staticmethod
     def backward(ctx: Any, G: Tensor | None) -> tuple[Tensor | None, ...]:
         if G is None:
             return (None,) * len(ctx.needs_input_grad)
-        kept = ctx.saved_tensors
+        kept, (options, _, _) = ctx.saved_tensors, ctx.state
         final = are_final(*kept, G) and kept[0].dtype == G.dtype and not G.is_complex()
-        gradients = GRADIENTS[ctx.op](*kept, *ctx.options, G, kept[0].shape, final)
+        gradients = GRADIENTS[ctx.op](*kept, *options, G, kept[0].shape, final)
         return None, None, None, *(map(Tensor.detach, gradients) if final else gradients)  # torch's are no views
 
     @staticmethod
@@ -117,7 +114,7 @@ class InstalledSolve(torch.autograd.Function):
 def is_large(op: Operator, inputs: Inputs, options: Any) -> bool:
     """Whether our gradient for the matrix is needed, and worth its host time. Torch has not checked the shapes yet."""
     matrix, B = inputs[0], inputs[-1]
-    if not matrix.requires_grad or not is_plain(matrix) or matrix.dim() < 2 or not is_plain(B) or B.dim() < 2:
+    if not matrix.requires_grad or not are_plain(matrix, B) or matrix.dim() < 2 or B.dim() < 2:
         return False
     columns = B.shape[op.columns_along(*options[:-1]) or -1]
     return columns > 0 and max(matrix.numel(), B.numel() // columns * matrix.shape[-1]) >= LEAST_ENTRIES
@@ -140,7 +137,7 @@ def with_our_solve(original: Any, read: Callable[..., Any]) -> Callable[..., Ten
         op, inputs, options = request
         matrix, B = inputs[0], inputs[-1]
         tracked = (matrix.requires_grad or B.requires_grad) and torch.is_grad_enabled()
-        ours = is_large(op, inputs, options) if tracked else is_plain(matrix) and is_plain(B)
+        ours = is_large(op, inputs, options) if tracked else are_plain(matrix, B)
         if (ours or op is not SOLVE_TRIANGULAR) and (is_dual(matrix) or (B is not matrix and is_dual(B))):
             on_torch = partial(original.call_boxed, keyset, **keywords)
             if op is SOLVE_TRIANGULAR:  # torch's tangent is right

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dispatch.bridge.failures import raise_failures
 from dispatch.bridge.sharded import is_sharded, local_shards, operands_of
-from dispatch.bridge.tensors import deliver, is_plain, is_tracked
+from dispatch.bridge.tensors import any_tracked, are_plain, deliver
 from dispatch.call import Place, Record, Results, Sizes
 from dispatch.ops.factor import FACTOR, Factor, Options
 from dispatch.ops.factor_into import SURE_FACTOR, factor_into, factor_or_redo, is_reduced, plan_into
@@ -87,12 +87,12 @@ def explain(
     options = _checked("cholesky", A, upper, out, tier, precision, sizes)
     if is_sharded(A):
         A = local_shards("cholesky", operands_of(FACTOR, (A, None)))[0]
-    if not is_plain(A):  # it has no address, so take an aligned one
+    if not are_plain(A):  # it has no address, so take an aligned one
         ragged = None if sizes is None else (A.shape[:-2], contiguous_strides(A.shape[:-2]), torch.int64, A.device, 0)
         return plan_for(FACTOR, options, None, (A.shape, A.stride(), A.dtype, A.device, 0), ragged).record
-    if sizes is not None and not is_plain(sizes):
+    if sizes is not None and not are_plain(sizes):
         sizes = A.new_empty(A.shape[:-2], dtype=torch.int64)
-    return plan_into(A, sizes, out if out is not None and is_plain(out) else None, options).record
+    return plan_into(A, sizes, out if out is not None and are_plain(out) else None, options).record
 
 
 def _checked(op: str, A: Tensor, upper: bool, out: Place, tier: Tier, precision: str, sizes: Sizes) -> Options:
@@ -114,17 +114,17 @@ def _checked(op: str, A: Tensor, upper: bool, out: Place, tier: Tier, precision:
 
 def _factor(A: Tensor, sizes: Sizes, out: Place, out_info: Place, options: Options, check_errors: bool) -> Results:
     op, _, precision, _ = options
-    plain = is_plain(A) and (sizes is None or is_plain(sizes))
+    plain = are_plain(A, sizes)
     may_redo = check_errors and precision != "full"
-    writable = out is not None and plain and (out is A or is_plain(out))
-    if out is None and plain and not is_tracked(A) and not may_redo:
+    writable = out is not None and plain and (out is A or are_plain(out))
+    if out is None and plain and not any_tracked(A) and not may_redo:
         results = run(FACTOR, (A, sizes), options)  # the usual way
     elif out is not None and writable and not (may_redo and is_reduced(plan_into(A, sizes, out, options).record)):
         results = out, factor_into(A, sizes, out, out_info, options)
     else:
         if out is not None and out_info is not None:
             checks.check_out(op, "out's info", out_info, A.shape[:-2], torch.int32, A.device)
-            if is_plain(out) and is_plain(out_info):
+            if are_plain(out, out_info):
                 checks.check_apart(op, out, out_info)
         operator = SURE_FACTOR if may_redo else FACTOR
         L, info = factor_or_redo(A, sizes, out, options) if writable else _by_operator(operator, A, sizes, options)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dispatch.bridge.operator import Operator
-from dispatch.bridge.tensors import is_tracked
+from dispatch.bridge.tensors import any_tracked
 from dispatch.call import Call, Inputs, Plan, Record, Results, Sizes
 from dispatch.ops.factor import FACTOR, within
 from dispatch.planning.execution import plan, run
@@ -99,7 +99,7 @@ def is_kept_by_refined_solve(A: Tensor, solution: Sequence[int]) -> bool:
 
 def serves(L: Tensor, A: Tensor) -> bool:
     """The stored factor has no derivatives, so it cannot stand for an A that is being differentiated again."""
-    return L.shape[-1] > 0 and not is_tracked(A)
+    return L.shape[-1] > 0 and not any_tracked(A)
 
 
 def left_out(matrices: Tensor, info: Tensor, g: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
     p = -(zᵀ z + log det A + n log 2π) / 2          gA = g (α αᵀ - A⁻¹) / 2          gx = -g α
 
 That gradient takes 2n³/3 operations, where the way through the factor's gradient takes 5n³/3. Nearly all of them are
-the inverse's, which does not depend on g. So the forward pass starts it, right after it has waited for `info`. The GPU
-would otherwise idle until the host had come round to the backward pass.
+the inverse's, which does not depend on g. So the forward pass starts it, even before it waits for `info`. The GPU would
+otherwise idle until the host had come round to the backward pass.
 """
 
 import math
@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from dispatch import records
-from dispatch.bridge.failures import check_info, raise_failures
+from dispatch.bridge.failures import check_info, check_info_meanwhile, raise_failures
 from dispatch.bridge.operator import Operator, Shape, Tangent
-from dispatch.bridge.tensors import are_final, is_plain, is_tracked
+from dispatch.bridge.tensors import any_tracked, are_final, are_plain
 from dispatch.call import (
     Call,
     Capabilities,
@@ -74,12 +74,13 @@ def gaussian_log_prob_ex(
     `info` is that of `cholesky_ex(A)`. A member that failed gets NaN. If the loss leaves it out, its gradient is zero.
     """
     check_flag("gaussian_log_prob_ex", "check_errors", check_errors)
-    return LogProbResult._make(_log_prob("gaussian_log_prob_ex", A, x, sizes, tier, check_errors)[:2])
+    results = _log_prob("gaussian_log_prob_ex", A, x, sizes, tier, check_errors)
+    return LogProbResult(results[0], results[1])
 
 
 def _log_prob(op: str, A: Tensor, x: Tensor, sizes: Sizes, tier: Tier, check_errors: bool) -> Results:
     inverts = isinstance(A, Tensor) and A.requires_grad and torch.is_grad_enabled() and not transforms_active()
-    checks = check_errors and is_plain(A) and is_plain(x)  # a graph must hold the check as an operator of its own
+    checks = check_errors and are_plain(A, x)  # a graph must hold the check as an operator of its own
     results = GAUSSIAN.for_user((A, x, sizes), (op, inverts, checks, pinned_tier(tier)))
     if check_errors and not checks:
         raise_failures(op, results[1])
@@ -121,9 +122,17 @@ class Gaussian(Operator):
         return p[..., 0, 0], info
 
     def launches(
-        self, tier: Primitives, A: Tensor, x: Tensor, sizes: Sizes, p: Tensor, info: Tensor, *_: Any
+        self, tier: Primitives, A: Tensor, x: Tensor, sizes: Sizes, p: Tensor, info: Tensor, *rest: Any
     ) -> Iterator[Launch]:
-        yield tier.gaussian(A, x, sizes, None, p, info)
+        """Where A has the whole batch. The inverse replaces the factor."""
+        if A.shape[-1] <= LARGEST_NOT_KEPT:
+            yield tier.gaussian(A, x, sizes, None, p, info)
+            return
+        kept, alpha, _, inverts, _ = rest
+        Z = x.new_empty((*x.shape, 1))
+        yield from POINTS.launches(tier, A, as_column(x), sizes, as_column(as_column(p)), info, kept, Z)
+        if inverts:
+            yield from INVERSE.launches(tier, kept, Z, kept, as_column(alpha))
 
     def plan(self, record: Record, call: Call, setup: Setup) -> Plan:
         (A, _, sizes), batch, shapes = call.inputs, call.batch(), [each.shape for each in call.results()]
@@ -134,20 +143,22 @@ class Gaussian(Operator):
             return Plan(record, partial(run_without_points, shapes, checked, factor))
 
         distinct = (A if sizes else without_repeats(A)).shape  # repeats may differ in their sizes
-        folding = None
+        folding, inverts = None, len(shapes) > 2 and shapes[3][-1] > 0
         if distinct[:-2] != batch:
             folding = Folding((*batch, call.n, 1), broadcast_dims(distinct, (*batch, 1, 1)))
-        elif record.tier != "torch" and call.n <= LARGEST_NOT_KEPT:
+        elif record.tier != "torch" and not (checked and inverts):  # whose check must not wait for the inverse
             fused = direct_plan(record, call, setup)
             return fused.wrapped_in(run_and_check, checked) if checked else fused
 
         points = Call(POINTS, as_points(folding, call.inputs), ())
         record, run = direct_plan(record, points, setup)
         invert = None
-        if len(shapes) > 2 and shapes[3][-1] > 0:
+        if inverts:
             ran, invert = direct_plan(record, Call(INVERSE, tuple(points.results()[2:]), ()), setup)
             record = records.combined(record, [ran])
-        return Plan(record, partial(run_in_steps, Steps(run, checked, invert, folding, distinct), shapes))
+        return Plan(
+            record, partial(run_in_steps, Steps(run, record.op if checked else None, invert, folding, distinct), shapes)
+        )
 
     def compute(self, inputs: Inputs, options: tuple[Any, ...], tracked: bool = True) -> Results:
         """The record comes first, since the plan may raise."""
@@ -164,8 +175,9 @@ class Gaussian(Operator):
         return self.as_declared(super().fake(*arguments))
 
     def keep(self, A: Tensor, x: Tensor, sizes: Sizes, p: Tensor, info: Tensor, *later: Tensor) -> list[Tensor | None]:
-        kept, alpha = [each if each.shape[-1] else None for each in later] if later else (None, None)
-        return [A, x, sizes, info, kept, alpha]
+        if not later or later[0].shape[-1] == 0:
+            return [A, x, sizes, info, None, None]
+        return [A, x, sizes, info, later[0], later[1] if later[1].shape[-1] else None]
 
     def pull_back(
         self, A: Tensor, x: Tensor, sizes: Sizes, info: Tensor, kept: Tensor | None, alpha: Tensor | None, op: str,
@@ -213,15 +225,18 @@ GAUSSIAN = Gaussian()
 
 class Steps(NamedTuple):
     points: Runner
-    check: Any  # a function of `info`, or None
+    checked_as: str | None  # the name under which a failure raises
     invert: Runner | None
     folding: Folding | None  # if several x share a matrix
     distinct: tuple[int, ...]  # the shape of A without its repeats
 
 
+def as_column(x: Tensor) -> Tensor:
+    return x.as_strided((*x.shape, 1), (*x.stride(), 1))
+
+
 def as_points(folding: Folding | None, inputs: Inputs) -> Inputs:
-    A, x, sizes = inputs
-    X = x.as_strided((*x.shape, 1), (*x.stride(), 1))
+    A, X, sizes = inputs[0], as_column(inputs[1]), inputs[2]
     if folding is None:
         return A, X, sizes
     distinct = None if sizes is None else sizes.expand(folding.shape[:-2])[folding.first_repeat]
@@ -230,21 +245,21 @@ def as_points(folding: Folding | None, inputs: Inputs) -> Inputs:
 
 def run_in_steps(steps: Steps, shapes: list[Any], inputs: Inputs) -> Results:
     """Results get their shapes in place, since autograd would not let the caller write to a view."""
-    points, check, invert, folding, distinct = steps
+    points, op, invert, folding, distinct = steps
     row, info, kept, Z = points(as_points(folding, inputs))
     if folding is None:
         p = row.resize_(shapes[0])
     else:
         folding._replace(shape=(*shapes[0], 1, 1)).unfold(row, (p := row.new_empty(shapes[0]))[..., None, None])
         info = info.new_empty(shapes[1]).copy_(info.view(distinct[:-2]))
-    if check:
-        check(info)
+    if op and invert is None:
+        check_info(op, info)
     if len(shapes) == 2:
         return p, info
     if invert is None:
         alpha = p.new_empty(shapes[3])
     else:
-        kept, alpha = invert((kept, Z))
+        kept, alpha = check_info_meanwhile(op, info, partial(invert, (kept, Z))) if op else invert((kept, Z))
         alpha = (alpha if folding is None else folding.unfold(alpha, None)).resize_(shapes[3])
     return p, info, kept if kept.shape == shapes[2] else kept.view(distinct).expand(shapes[2]), alpha
 
@@ -272,10 +287,10 @@ def solved(
 
     The inverse's batch broadcasts to A's. A traced graph may later get an A with other strides, so there it is A's own.
     """
-    if kept is not None and alpha is not None and serves(kept, A) and not is_tracked(x):
+    if kept is not None and alpha is not None and serves(kept, A) and not any_tracked(x):
         return in_members(alpha.unsqueeze(-1), sizes), kept
     if kept is not None and alpha is None and serves(kept, A):
-        L = without_repeats(kept) if is_plain(kept) else kept
+        L = without_repeats(kept) if are_plain(kept) else kept
     else:
         A = without_repeats(A) if sizes is None and are_final(A) else A
         L, _ = FACTOR(A, sizes, "cholesky_ex", False, "full", tier)

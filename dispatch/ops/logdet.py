@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dispatch.bridge.failures import raise_failures
 from dispatch.bridge.operator import Shape, Tangent
-from dispatch.bridge.tensors import are_final, is_plain
+from dispatch.bridge.tensors import are_final, are_plain
 from dispatch.call import Call, Inputs, Launch, Plan, Primitives, Record, Results, Runner, Setup, Shapes
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.definite import Definite, Ragged, factor_plan, left_out, padded, serves
@@ -137,6 +137,6 @@ def sum_of_logs(factor: Runner, inputs: Inputs) -> Results:
 def inverse(A: Tensor, L: Tensor, tier: Tier) -> Tensor:
     """Its batch broadcasts to A's. A traced graph may later get an A with other strides, so there it is A's own."""
     if serves(L, A):
-        return CHOLESKY_INVERSE(without_repeats(L) if is_plain(L) else L, False, tier)
+        return CHOLESKY_INVERSE(without_repeats(L) if are_plain(L) else L, False, tier)
     A = without_repeats(A) if are_final(A) else A
     return CHOLESKY_INVERSE(FACTOR(A, None, "cholesky_ex", False, "full", tier)[0], False, tier)

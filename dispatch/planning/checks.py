@@ -7,7 +7,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from dispatch.bridge.tensors import is_dense, is_tracked, may_overlap_itself
+from dispatch.bridge.tensors import any_tracked, is_dense, may_overlap_itself
 from dispatch.call import Call, Capabilities
 from dispatch.planning.folding import without_repeats
 from dispatch.runtime.program import ALIGNMENT, Program
@@ -128,7 +128,7 @@ def check_precision(op: str, precision: str, dtype: torch.dtype) -> None:
 
 def check_untracked(op: str, *tensors: Tensor) -> None:
     for tensor in tensors:
-        if is_tracked(tensor):
+        if any_tracked(tensor):
             raise RuntimeError(f"{op}: out= does not support automatic differentiation or vmap. Leave out `out`.")
 
 
