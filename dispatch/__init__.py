@@ -16,7 +16,7 @@ from dispatch.drop_in import install, uninstall
 from dispatch.ops.cholesky import cholesky, cholesky_ex, explain
 from dispatch.ops.cholesky_inverse import cholesky_inverse
 from dispatch.ops.cholesky_solve import cholesky_solve
-from dispatch.ops.gaussian import gaussian_log_prob, gaussian_log_prob_ex
+from dispatch.ops.log_prob import gaussian_log_prob, gaussian_log_prob_ex
 from dispatch.ops.logdet import logdet, logdet_ex
 from dispatch.ops.solve import solve, solve_ex
 from dispatch.ops.solve_triangular import solve_triangular

@@ -16,7 +16,10 @@ ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def are_plain(*tensors: torch.Tensor | None) -> bool:
-    """Their memory holds their values, and no tracer, mode or `torch.func` transform would miss a raw launch."""
+    """Their memory holds their values, and no tracer, mode or `torch.func` transform would miss a raw launch.
+
+    Without tensors it asks just the second half, which is about the thread.
+    """
     if is_dynamo_compiling() or internals.dispatch_modes() or internals.in_dispatch_mode():
         return False
     if internals.is_tracing() or internals.transforms_active():

@@ -1,4 +1,4 @@
-"""`gaussian_log_prob`: log N(x; 0, A) as one autograd node. With L Lᵀ = A, L z = x and α = A⁻¹ x:
+"""The operator behind `log_prob`: log N(x; 0, A) as one autograd node. With L Lᵀ = A, L z = x and α = A⁻¹ x:
 
     p = -(zᵀ z + log det A + n log 2π) / 2          gA = g (α αᵀ - A⁻¹) / 2          gx = -g α
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from dispatch import records
-from dispatch.bridge.failures import check_info, check_info_meanwhile, raise_failures
+from dispatch.bridge.failures import check_info, check_info_meanwhile
 from dispatch.bridge.operator import Operator, Shape, Tangent
 from dispatch.bridge.tensors import any_tracked, are_final, are_plain
 from dispatch.call import (
@@ -40,51 +40,13 @@ from dispatch.ops.definite import LARGEST_NOT_KEPT, left_out, serves
 from dispatch.ops.factor import FACTOR, without_padding
 from dispatch.ops.gaussian_steps import FUSED_GRADIENT, GRADIENT, INVERSE, POINTS, in_members
 from dispatch.ops.product import summed_product, times
-from dispatch.planning.checks import check_flag, check_points, check_sizes
+from dispatch.planning.checks import check_points, check_sizes
 from dispatch.planning.execution import plan, run_on_kernels
 from dispatch.planning.folding import Folding, broadcast_dims, without_repeats
 from dispatch.planning.plans import direct_plan, make_plan
-from dispatch.runtime.internals import transforms_active
 from dispatch.runtime.program import View
-from dispatch.tiers import Tier, pinned_tier
+from dispatch.tiers import Tier
 from dispatch.tiers.configs import Setup
-
-
-class LogProbResult(NamedTuple):
-    log_prob: Tensor
-    info: Tensor
-
-
-def gaussian_log_prob(A: Tensor, x: Tensor, *, tier: str | None = None, sizes: Tensor | None = None) -> Tensor:
-    """log N(x; 0, A), for real covariances A of (..., n, n) and x of (..., n). Only the lower triangle of A is used.
-
-    The batches broadcast, and a matrix that many x share is factored once. With `sizes`, of A's batch shape, each
-    member has just its leading rows and columns, and as many entries of x.
-
-    Raises `torch.linalg.LinAlgError` as `cholesky` does, and synchronises to find that out.
-    """
-    return _log_prob("gaussian_log_prob", A, x, sizes, tier, check_errors=True)[0]
-
-
-def gaussian_log_prob_ex(
-    A: Tensor, x: Tensor, *, check_errors: bool = False, tier: str | None = None, sizes: Tensor | None = None
-) -> LogProbResult:
-    """Like `gaussian_log_prob`, but returns `(log_prob, info)` and does not synchronise unless `check_errors` is set.
-
-    `info` is that of `cholesky_ex(A)`. A member that failed gets NaN. If the loss leaves it out, its gradient is zero.
-    """
-    check_flag("gaussian_log_prob_ex", "check_errors", check_errors)
-    results = _log_prob("gaussian_log_prob_ex", A, x, sizes, tier, check_errors)
-    return LogProbResult(results[0], results[1])
-
-
-def _log_prob(op: str, A: Tensor, x: Tensor, sizes: Sizes, tier: Tier, check_errors: bool) -> Results:
-    inverts = isinstance(A, Tensor) and A.requires_grad and torch.is_grad_enabled() and not transforms_active()
-    checks = check_errors and are_plain(A, x)  # a graph must hold the check as an operator of its own
-    results = GAUSSIAN.for_user((A, x, sizes), (op, inverts, checks, pinned_tier(tier)))
-    if check_errors and not checks:
-        raise_failures(op, results[1])
-    return results
 
 
 class Gaussian(Operator):

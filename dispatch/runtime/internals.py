@@ -102,6 +102,17 @@ def address_by_storage(tensor: Tensor) -> int:
 read_address: Callable[[Tensor], int] = lookup("torch.Tensor.const_data_ptr", address_by_storage)
 
 
+tensor_guards = lookup("torch._C._dynamo.guards.TensorGuards")
+
+
+def likeness_to(*tensors: Tensor) -> Callable[..., bool]:
+    """Whether others have their types, dispatch keys, dtypes, devices, shapes, strides and `requires_grad`."""
+    if tensor_guards is None:
+        return lambda *others: False
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    return tensor_guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 def gpu_getters() -> tuple[Callable[[], int], Callable[[int], int]]:
     """Functions for the index of the current GPU, and for the handle of a GPU's current stream."""
     return (

@@ -63,6 +63,10 @@ def use_the_library(name):
         with pytest.raises(RuntimeError, match="automatic differentiation or vmap"):
             torch.vmap(lambda A: dispatch.cholesky(A, out=A))(A)
 
+        leaf, x = A.clone().requires_grad_(), B[..., 0]
+        turns = [torch.autograd.grad(dispatch.gaussian_log_prob(leaf, x).sum(), leaf) for _ in range(6)]
+        close(turns[-1], turns[0])
+
         earlier = len(records)
         with installed():
             close(torch.linalg.cholesky(A), L)
