@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from dispatch.bridge.tensors import are_final
-from dispatch.call import Op
+from dispatch.call import Op, Results
 from dispatch.ops.cholesky_inverse import CHOLESKY_INVERSE
 from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
-from dispatch.ops.product import PRODUCT, minus_triangle, summed_product, times
-from dispatch.ops.solve_triangular import SOLVE_TRIANGULAR, forwards, triangle
+from dispatch.ops.product import PRODUCT, is_one_run, minus_triangle, summed_product, times
+from dispatch.ops.solve_triangular import SOLVE_BACKWARD, SOLVE_TRIANGULAR, forwards, triangle
+from dispatch.planning.execution import run_on_kernels
 from dispatch.tiers import Tier
 from dispatch.tiers.torch_tier import torchs_own
 
@@ -33,9 +34,15 @@ def of_solve_triangular(
     if not final:
         gB = torch.linalg.solve_triangular(T.mH, G, upper=not upper, left=left, unitriangular=unit)
         return triangle(-(matmul(gB, X.mH) if left else matmul(X.mH, gB)), upper, strict=unit), gB
-    gB = SOLVE_TRIANGULAR(T, G.mT, upper, not left, unit, tier).transpose_(-2, -1)
-    P, Q = (gB, X) if left else (X.mT, gB.mT)
-    gT = minus_triangle(P, Q, for_T, upper, tier).contiguous()
+    planned: Results = ()
+    if for_T[:-2] == G.shape[:-2] and is_one_run(G.shape[-1 if left else -2], for_T):
+        planned = run_on_kernels(SOLVE_BACKWARD, (T, X, G), (upper, left, unit, tier))
+    if planned:
+        gB, gT = planned[0].transpose_(-2, -1), planned[1].mT.contiguous() if upper else planned[1]
+    else:
+        gB = SOLVE_TRIANGULAR(T, G.mT, upper, not left, unit, tier).transpose_(-2, -1)
+        P, Q = (gB, X) if left else (X.mT, gB.mT)
+        gT = minus_triangle(P, Q, for_T, upper, tier).contiguous()
     if unit:
         gT.diagonal(0, -2, -1).zero_()
     return gT, gB

@@ -86,6 +86,15 @@ def times(A: Tensor, B: Tensor, tier: Tier) -> Tensor:
     return PRODUCT(A, B, 1.0, "whole", False, tier)
 
 
+def run_for(shape: Sequence[int]) -> int:
+    return max(SHORTEST_RUN, *shape[-2:])
+
+
+def is_one_run(depth: int, shape: Sequence[int]) -> bool:
+    """Whether a sum of this many terms into a result of this shape is left uncut."""
+    return depth <= 4 * run_for(shape)
+
+
 def summed_product(P: Tensor, Q: Tensor, shape: Sequence[int], scale: float, part: str, tier: Tier) -> Tensor:
     """P Qᴴ, summed over the batch dimensions that a matrix of `shape` was broadcast along.
 
@@ -95,9 +104,9 @@ def summed_product(P: Tensor, Q: Tensor, shape: Sequence[int], scale: float, par
     batch = P.shape[:-2] if P.shape[:-2] == Q.shape[:-2] else torch.broadcast_shapes(P.shape[:-2], Q.shape[:-2])
     if shared := broadcast_dims(shape, (*batch, 1, 1)):
         P, Q = (Folding((*batch, *each.shape[-2:]), shared).fold(each) for each in (P, Q))
-    run = max(SHORTEST_RUN, *shape[-2:])
-    if P.shape[-1] <= 4 * run:
+    if is_one_run(P.shape[-1], shape):
         return PRODUCT(P, Q.mH, scale, part, False, tier).reshape(shape)
+    run = run_for(shape)
     runs = (P.shape[-1] + run - 1) // run
     padded = (torch.nn.functional.pad(each, (0, runs * run - each.shape[-1])) for each in (P, Q))
     P, Q = (each.reshape(*each.shape[:-1], runs, run).transpose(-2, -3) for each in padded)

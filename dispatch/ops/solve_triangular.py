@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dispatch.bridge.operator import Operator, Shape, Tangent
-from dispatch.call import Call, Capabilities, Launch, Primitives, Sample, Shapes
-from dispatch.ops.product import minus_triangle, times
+from dispatch.call import Call, Capabilities, Launch, Op, Primitives, Results, Sample, Shapes
+from dispatch.ops.product import PRODUCT, minus_triangle, times
 from dispatch.planning.checks import check_flag, check_system
 from dispatch.tiers import Tier, pinned_tier, torch_tier
 from dispatch.tiers.blocked import Triangle
@@ -91,7 +91,34 @@ class SolveTriangular(Operator):
             yield from (call, call.by_columns(), transposed, transposed._replace(out=None))
 
 
-SOLVE_TRIANGULAR = SolveTriangular()
+class SolveBackward(Op):
+    """Both gradients under `install()` as one plan, where nothing is broadcast: gBᵀ, and gT, transposed if `upper`."""
+
+    name, operands = "solve_triangular_backward", ("T", "X", "G")
+    substitutes, columns_along = True, SolveTriangular.columns_along  # type: ignore[assignment]
+
+    def shapes(self, T: Tensor, X: Tensor, *_: object) -> Shapes:
+        return [(X.mT.shape, T.dtype), (T.shape, T.dtype)]
+
+    def on_torch(self, T: Tensor, X: Tensor, G: Tensor, upper: bool, left: bool, unit: bool) -> Results:
+        gB = torch_tier.solve_triangular(T, G.mT, upper, not left, unit).mT
+        return gB.mT, PRODUCT.on_torch(*self.factors_of_gT(gB, X, upper, left), -1.0, "lower", False)
+
+    def launches(self, tier: Primitives, T: Tensor, X: Tensor, G: Tensor, *rest: Any) -> Iterator[Launch]:
+        transposed, gT, upper, left, unit = rest
+        yield from SOLVE_TRIANGULAR.launches(tier, T, G.mT, transposed, upper, not left, unit)
+        yield tier.product(*self.factors_of_gT(transposed.mT, X, upper, left), gT, -1.0, "lower", False)
+
+    @staticmethod
+    def factors_of_gT(gB: Tensor, X: Tensor, upper: bool, left: bool) -> tuple[Tensor, Tensor]:
+        P, Q = (gB, X) if left else (X.mT, gB.mT)
+        return (Q, P.mT) if upper else (P, Q.mT)
+
+    def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
+        yield Sample("gluon", self.plain(5, 96, 1, dtype, where, False, True, False))
+
+
+SOLVE_TRIANGULAR, SOLVE_BACKWARD = SolveTriangular(), SolveBackward()
 
 
 def everyday_batches(n: int) -> list[int]:

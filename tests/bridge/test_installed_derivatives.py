@@ -75,7 +75,7 @@ def test_our_gradients_have_torchs_values_strides_and_other_triangle(solve, shap
     with installed(), running("gluon") as records:  # ours do take the tier along
         found = gradients(solve, *system(**shapes))
     assert is_ours(found[0])
-    assert "product" in [record.op for record in records]
+    assert {"product", "solve_triangular_backward"} & {record.op for record in records}
     torch.testing.assert_close(found, expected)
     assert list(map(layout, found)) == list(map(layout, expected))
 
