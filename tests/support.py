@@ -139,7 +139,7 @@ class Route:
         self.assert_ran(records)
 
     def assert_ran(self, records):
-        assert all((self.kernel, self.tier) in record.kernels for record in records)
+        assert all(self.kernel in {kernel.name for kernel in record.kernels} for record in records)
 
     def factor(self, A, **options):
         with self.running():
@@ -170,6 +170,7 @@ KERNEL_ROUTES = [
     Route("gluon", "split_update", 260, config=narrow(hopper_depth=1000)),
     Route("gluon", "hopper_update", 260, config=narrow(), label="128"),
     Route("gluon", "hopper_update", 260, config=narrow(tall_depth=1), label="256"),
+    Route("gluon", "packed_update", 260, config=narrow(portable_depth=1), label="sm_100"),
     Route("gluon", "one_a_lane", 7, torch.float64),
     Route("gluon", "eight_q4", 11, torch.float64),
     Route("gluon", "four_q4", 28, torch.float64),
@@ -179,7 +180,7 @@ KERNEL_ROUTES = [
     Route("gluon", "split_update", 260, torch.float64, config=narrow()),
     Route("triton", "factor_block", 12),
     Route("triton", "factor_block", 12, torch.float64),
-    Route("triton", "dot_update", 68, config=TritonConfig()),
+    Route("triton", "packed_update", 132, config=TritonConfig()),
     Route("triton", "dot_update", 68, torch.float64, config=TritonConfig()),
 ]
 ROUTES = [*KERNEL_ROUTES, Route("torch", "linalg.cholesky_ex", 12)]
@@ -214,7 +215,7 @@ REDUCED_ROUTES = [
     *in_both_precisions("hopper_update", 420, in_blocks(block_width=256, tall_depth=1), "-256"),
     *in_both_precisions("hopper_update", 292, narrow(), "-128"),
     *in_both_precisions("split_update", 292, narrow(hopper_depth=1000)),
-    ReducedRoute("triton", "choose_units", 100, config=TritonConfig(), label="fast"),
+    ReducedRoute("triton", "packed_update", 132, config=TritonConfig(), label="fast"),
 ]
 
 

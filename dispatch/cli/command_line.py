@@ -96,9 +96,10 @@ def title_of(target: dict[str, Any]) -> str:
 def show(report: dict[str, Any]) -> None:
     console = Console()
     console.print(", ".join(f"{name} {version}" for name, version in report["software"].items() if version))
+    headings = "Tier and kernel", "Status", "Tensor cores"
     for target in report["targets"]:
         caption = f"Tuning table: {target['table'] or 'none, so the defaults'}"
-        table = Table("Tier and kernel", "Status", title=escape(title_of(target)), caption=escape(caption))
+        table = Table(*headings, title=escape(title_of(target)), caption=escape(caption))
         for heading in ("Registers", "Spills, B", "Shared, B"):
             table.add_column(heading, justify="right")
         for tier in target["tiers"]:
@@ -109,7 +110,8 @@ def show(report: dict[str, Any]) -> None:
                 name = " ".join([kernel["name"], *variant])
                 numbers = [kernel[key] for key in ("registers", "spilled_bytes", "shared_bytes")]
                 outcome = status(kernel["error"], "runs" if kernel["ran"] else "compiles")
-                table.add_row(f"  {name}", outcome, *("" if number is None else str(number) for number in numbers))
+                figures = ("" if number is None else str(number) for number in numbers)
+                table.add_row(f"  {name}", outcome, ", ".join(kernel["instructions"] or ()), *figures)
             table.add_section()
         console.print(table)
 

@@ -22,6 +22,7 @@ SHARED_MEMORY = {
     "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_103": 227,
     "sm_120": 99, "sm_121": 99, "gfx90a": 64, "gfx942": 64, "gfx950": 160,
 }  # fmt: skip
+TENSOR_MEMORY_COLUMNS = 512  # likewise, wherever there is tcgen05
 
 
 def versions() -> dict[str, str | None]:
@@ -81,10 +82,13 @@ def describe_kernel(job: Job, result: dict[str, Any]) -> dict[str, Any]:
         "ragged": arguments.get("SIZES") is not None,
         "precision": job.sample.call.op.labels(*job.sample.call.options)[1],
     }
-    description |= dict.fromkeys(("registers", "spilled_bytes", "shared_bytes", "error")) | {"ran": False} | result
+    measured = ("registers", "spilled_bytes", "shared_bytes", "instructions", "tensor_memory_columns", "error")
+    description |= dict.fromkeys(measured) | {"ran": False} | result
     limit = SHARED_MEMORY.get(job.device.arch)
     if limit is not None and result.get("shared_bytes", 0) > limit * 1024:
         description["error"] = f"needs more than the {limit} KiB of shared memory that {job.device.arch} has"
+    if result.get("tensor_memory_columns", 0) > TENSOR_MEMORY_COLUMNS:
+        description["error"] = f"needs more than the {TENSOR_MEMORY_COLUMNS} columns of tensor memory that an SM has"
     return description
 
 

@@ -70,11 +70,12 @@ def distinct_jobs(samples: Iterable[Sample], device: Capabilities) -> list[Job]:
 
 
 def compile_job(job: Job) -> dict[str, Any]:
-    from dispatch.runtime.compiler import compile_variant, resources_of, variant_of
+    from dispatch.runtime.compiler import compile_variant, resources_of, tensor_cores_of, variant_of
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # where ptxas fails Triton prints, and would spoil `--json`
-            return resources_of(compile_variant(variant_of(job.launch()), job.device))
+            compiled = compile_variant(variant_of(job.launch()), job.device)
+            return resources_of(compiled) | tensor_cores_of(compiled)
     except Exception as error:  # reported as the kernel's result
         return {"error": one_line(error)}
 

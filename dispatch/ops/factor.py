@@ -107,7 +107,9 @@ class Factor(Operator):
             for n in (2, 20, 128) if ragged else (7, 12, 32, 64, 128):
                 yield sample("gluon", n, GluonConfig(), ragged=ragged)
             yield from (sample("gluon", 512, config, ragged=ragged) for config in forcing)
-            yield from (sample("triton", n, tiles, ragged=ragged) for n in (3, 256))
+            if tuning.config_for("gluon", 1, 16384, dtype, Setup(device)).portable_depth < 16384:
+                yield sample("gluon", 512, replace(forcing[0], portable_depth=1), ragged=ragged)
+            yield from (sample("triton", n, tiles, ragged=ragged) for n in (3, 448))
         if dtype == torch.float32:
             for precision in ("fast", "coarse") if device.sm in NATIVE_FP8 else ("fast",):
                 yield from (sample("gluon", 512, config, precision=precision) for config in forcing)

@@ -55,6 +55,14 @@ class Capabilities:
         """Whether a kernel may start before the one ahead of it has ended: PDL."""
         return self.sm >= 90
 
+    @property
+    def wastes_tensor_memory(self) -> bool:
+        """Whether Triton gives each of a chain of `tl.dot`s an accumulator of its own for tcgen05, and copies between
+        them through registers. Tiles of 128 then spill. If the chain starts from the loop's last result, the
+        loop also loses its prefetching, and may need more tensor memory than there is.
+        """
+        return self.sm // 10 in (10, 11) and self.triton < (3, 9)
+
     def has_warpgroup_mma(self, dtype: torch.dtype) -> bool:
         """Newer GPUs dropped it, and compiling it for one of them aborts the process. It has no float64."""
         return self.sm == 90 and dtype == torch.float32

@@ -37,6 +37,12 @@ STREAM = object()  # stands for the current stream among a launch's arguments
 PATIENCE = 2.0  # seconds of compiling after which the user is told why the call is slow
 SEE_THE_PROBE = "Run `python -m dispatch` to see which kernels fail"
 
+# How a tensor-core instruction starts in PTX, or in AMD's assembly.
+MATRIX_INSTRUCTIONS = {
+    "mma.sync": "mma.sync.", "wgmma": "wgmma.mma_async.", "tcgen05": "tcgen05.mma.",
+    "mfma": "v_mfma_", "wmma": "v_wmma_",
+}  # fmt: skip
+
 Path = tuple[int, ...]  # a parameter's position, then positions inside tuples
 Starter = tuple[Callable[..., None], tuple[Any, ...]]
 
@@ -245,6 +251,13 @@ def direct_starter(compiled: CompiledKernel, launch: Launch, capabilities: Capab
 def adds_nothing(run: Any) -> bool:
     """Whether `run.launch` can do without `run`. That of 3.7 cannot, and a build on the way there may say 3.6."""
     return not (run.global_scratch_size or run.profile_scratch_size or hasattr(run, "kernel_signature"))
+
+
+def tensor_cores_of(compiled: CompiledKernel) -> dict[str, Any]:
+    """Which of their instructions a kernel has, or None if Triton kept no assembly, and its tensor memory's columns."""
+    text = compiled.asm.get("ptx") or compiled.asm.get("amdgcn")
+    found = text and [name for name, start in MATRIX_INSTRUCTIONS.items() if re.search(rf"\s{re.escape(start)}", text)]
+    return dict(instructions=found, tensor_memory_columns=getattr(compiled.metadata, "tmem_size", None) or 0)
 
 
 def resources_of(compiled: CompiledKernel) -> dict[str, int | None]:

@@ -9,6 +9,7 @@ import torch
 
 from dispatch.runtime.capabilities import CDNA, FAST_FLOAT64, NATIVE_FP8, Capabilities
 
+NEVER = 1 << 30  # for a least order or depth
 PRECISIONS = ("full", "fast", "coarse")
 LARGEST_TINY = 8  # up to this order one lane solves a whole system
 LARGEST_FUSED = 64  # `solve` and `logdet` are one launch up to this order
@@ -42,6 +43,8 @@ class GluonConfig:
     # On sm_90, the depths from which an update runs on `hopper_update`, and from which that takes tiles of 256 rows.
     hopper_depth: int = knob(1, 1, (1, 512))
     tall_depth: int = knob(4096, 1, (1024, 2048, 4096, 8192))
+    # The depth from which a float32 update runs on the portable `packed_update` instead. See `default_config`.
+    portable_depth: int = knob(NEVER, 1, (512, 2048, NEVER))
 
 
 @dataclass(frozen=True)
@@ -140,9 +143,14 @@ CONFIGS: dict[str, type[Config]] = {"gluon": GluonConfig, "triton": TritonConfig
 
 
 def default_config(tier: str, dtype: torch.dtype, device: Capabilities) -> Config:
-    """Safe on every GPU. Where float64 is slow, arithmetic is the only limit, and a single panel wastes least of it."""
+    """Safe on every GPU. Where float64 is slow, arithmetic is the only limit, and a single panel wastes least of it.
+
+    On sm_100 `mma_v2` has only a part of the tensor cores' rate, and the portable update reaches tcgen05.
+    """
     if tier == "gluon" and dtype == torch.float64 and device.sm not in FAST_FLOAT64:
         return GluonConfig(panel_area=1 << 62)
+    if tier == "gluon" and dtype == torch.float32 and device.sm == 100 and not device.wastes_tensor_memory:
+        return GluonConfig(portable_depth=512)
     return CONFIGS[tier]()
 
 

@@ -33,6 +33,8 @@ from gluon_kernels.solve.vector_solve import launch_vector_solve
 from gluon_kernels.solve.warp_gaussian import launch_warp_gaussian
 from gluon_kernels.solve.warp_solve import launch_warp_solve
 from gluon_kernels.tile.strided import Operands
+from triton_kernels.cholesky.packed import Packed
+from triton_kernels.cholesky.packed_update import launch_packed_update
 from triton_kernels.cholesky.sheet_product import SheetProduct
 
 LARGEST_WARP_LOCAL = {torch.float32: 64, torch.float64: 32}
@@ -205,6 +207,18 @@ class Factorization:
     def suits_tall_update(self, depth: int) -> bool:
         return self.suits_hopper_update(depth) and depth >= self.config.tall_depth
 
+    def suits_portable_update(self, depth: int) -> bool:
+        is_split = self.dtype == torch.float32 and self.precision == "full"
+        return is_split and self.pdl and depth >= self.config.portable_depth and not self.device.wastes_tensor_memory
+
+
+def launch_portable_update(operands: Operands, scratch: Scratch, finished: slice, columns: slice, pdl: bool) -> Launch:
+    """Both tiers' packed copies have one form."""
+    assert scratch.SCALES is not None
+    source, factor, _, sizes = operands
+    packed = Packed(scratch.PACKED, scratch.SCALES)
+    return launch_packed_update(source, factor, sizes, packed, finished, columns, 128, "full", pdl)
+
 
 # A small matrix stays in one lane, warp or CTA. A larger one is cut into panels.
 METHODS: Table = [
@@ -216,6 +230,7 @@ METHODS: Table = [
 ]
 # Between the panels, by the number of columns that are subtracted.
 UPDATES: Table = [
+    (Factorization.suits_portable_update, partial(launch_portable_update, pdl=True)),
     (Factorization.suits_tall_update, partial(launch_hopper_update, height=256)),
     (Factorization.suits_hopper_update, partial(launch_hopper_update, height=128)),
     (lambda job, depth: job.pdl, partial(launch_split_update, pdl=True)),

@@ -65,10 +65,9 @@ def of_warpgroup(form: str) -> Kind:
     return Kind("warpgroup_product", torch.float32, form)
 
 
-def of_dot(given: Arguments, result: str) -> Kind:
+def of_dot(given: Arguments, result: str, form: str | None = None) -> Kind:
     """Triton chooses the instruction by the tile and its warps. More than four warps get the same one as four."""
-    form = given["ARITHMETIC"] if given.get("UNITS") is None else "fp16"
-    return Kind("dot", given[result].dtype, form, (min(given["num_warps"], 4), 1))
+    return Kind("dot", given[result].dtype, form or given["ARITHMETIC"], (min(given["num_warps"], 4), 1))
 
 
 # Every kernel that multiplies on tensor cores, and the kinds that a launch of it uses.
@@ -84,6 +83,8 @@ KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
     "tile_solve": lambda given: [Kind("unscaled_product", given["X"].dtype, "full", (1, 1))],
     "tile_gradient": lambda given: [Kind("unscaled_product", given["GA"].dtype, "full", (1, 1))],
     "tile_product": lambda given: [Kind("unscaled_product", given["C"].dtype, "full", (2, 4))],
+    "factor_column": lambda given: [] if given["PACKED"] is None else [of_dot(given, "FACTOR", "split fp16")],
+    "packed_update": lambda given: [of_dot(given, "FACTOR", "split fp16" if given["PRECISION"] == "full" else "fp16")],
     "dot_update": lambda given: [of_dot(given, "C")],
     "dot_product": lambda given: [of_dot(given, "C")],
     "solve_gradient": lambda given: [of_dot(given, "GL")],

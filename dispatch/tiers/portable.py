@@ -14,16 +14,20 @@ from dispatch.runtime.program import Launch
 from dispatch.tiers import tuning
 from dispatch.tiers.blocked import LOWER, UPPER, Triangle, factor_blocked, solve_blocked, width
 from dispatch.tiers.configs import LARGEST_TINY, Setup, SolveConfig, TritonConfig, Variants, arithmetic_for
+from triton_kernels.cholesky.column import launch_columns, pending_for
 from triton_kernels.cholesky.elimination import launch_eliminate
 from triton_kernels.cholesky.gaussian import launch_gaussian_tile
-from triton_kernels.cholesky.panel import WIDTH, launch_panel
+from triton_kernels.cholesky.packed import packed_for
+from triton_kernels.cholesky.packed_update import launch_packed_update
+from triton_kernels.cholesky.panel import WIDTH, launch_block
 from triton_kernels.cholesky.product import launch_product
-from triton_kernels.cholesky.quantized import launch_choose_units, quantized_for
 from triton_kernels.cholesky.sheet_product import SheetProduct, launch_sheet_product
 from triton_kernels.cholesky.sheets import fits_sheets
 from triton_kernels.cholesky.substitution import launch_substitute
 from triton_kernels.cholesky.tiny import launch_tiny_solve
 from triton_kernels.cholesky.update import launch_update
+
+PANEL_WIDTH = 128  # with a packed copy. A panel rounds an entry once for each 32 columns, which the promise must cover
 
 
 class Portable:
@@ -32,27 +36,36 @@ class Portable:
     def __init__(self, setup: Setup, batch: int, matrix: Tensor) -> None:
         self.setup, self.device, self.config = setup, setup.device, setup.given(SolveConfig) or SolveConfig()
         self.size = batch, matrix.shape[-1], matrix.dtype
+        self.pdl = self.device.has_dependent_launch
         self.lane_order = 32  # the largest triangle that is solved in lanes
         self.numbers: dict[str, int] = {}  # of each config that has been used, for the record
 
     def factor(self, A: Tensor, L: Tensor, info: Tensor, sizes: Tensor | None, precision: str) -> Iterator[Launch]:
         """L Lᵀ = A, of which the lower triangle is read. L may be A."""
         (batch, n, _), self.numbers = A.shape, self.numbers | vars(self.tiles)
-        quantized = None if arithmetic_for("triton", precision, batch, n, self.setup) == "full" else quantized_for(A)
-        operand, units = quantized or (L, None)
+        if n <= WIDTH.value:
+            yield launch_block(A, L, info, sizes)
+            return
+        packed = packed_for(A) if A.dtype == torch.float32 and not self.device.lacks_tensor_cores else None
+        pending, arithmetic = pending_for(A), arithmetic_for("triton", precision, batch, n, self.setup)
+
+        def is_panel(columns: slice) -> bool:
+            return width(columns) <= (PANEL_WIDTH if packed else WIDTH.value)
 
         def panel(current: Tensor, columns: slice) -> list[Launch]:
-            return launch_panel(current, L, info, sizes, columns, quantized)
+            return launch_columns(current, L, info, sizes, pending, packed, columns, self.pdl)
 
         def update(current: Tensor, finished: slice, columns: slice) -> Launch:
             first, count = columns.start, width(columns)
-            size, L21 = self._tile(batch * count * (n - first - count // 2), count), operand[:, first:, finished]
+            size = self._tile(batch * count * (n - first - count // 2), count)
+            if packed:
+                variant = 128 if size == 128 else 64, arithmetic, self.pdl, self.device.wastes_tensor_memory
+                return launch_packed_update(current, L, sizes, packed, finished, columns, *variant)
+            L21 = L[:, first:, finished]
             matrices = current[:, first:, columns], L[:, first:, columns], L21, L21[:, :count].mT
-            return launch_update(*matrices, size, self.dot_arithmetic, "above C", sizes, first, units)
+            return launch_update(*matrices, size, self.dot_arithmetic, "above C", sizes, first)
 
-        if quantized is not None:
-            yield launch_choose_units(A, quantized)
-        yield from factor_blocked(A, L, lambda columns: width(columns) <= WIDTH.value, panel, update)
+        yield from factor_blocked(A, L, is_panel, panel, update)
 
     def triangular(self, T: Tensor, B: Tensor, X: Tensor, form: Triangle) -> Iterator[Launch]:
         """X := T⁻¹ B. X may be B."""

@@ -57,7 +57,7 @@ def test_hard_families(route):
         Route("gluon", "one_q4_128", 128, label="whole"),
         Route("gluon", "ryuko_panel", 160, label="whole"),
         Route("gluon", "hopper_panel", 256, config=in_blocks(), label="whole"),
-        Route("triton", "dot_update", 64, config=TritonConfig(), label="whole"),
+        Route("triton", "factor_column", 128, config=TritonConfig(), label="whole"),
     ]
 )
 @pytest.mark.parametrize("apart", [1, 25])
@@ -74,6 +74,7 @@ def test_a_pivot_loop_keeps_single_products(route, apart):
         Route("gluon", "hopper_panel", 1024, config=in_blocks(), label="long"),
         Route("gluon", "hopper_update", 1024, config=in_blocks(block_width=512), label="long"),
         Route("gluon", "split_update", 1024, config=narrow(hopper_depth=10_000), label="long"),
+        Route("gluon", "packed_update", 1024, config=narrow(portable_depth=1), label="long"),
     ]
 )
 def test_a_long_sum_keeps_the_products_of_whole_tiles(route):

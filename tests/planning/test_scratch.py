@@ -26,6 +26,12 @@ def test_scratch_is_within_its_bound(n, dtype):
     assert 0 < scratch_share("gluon", plain_factor(10_000, n, dtype, META), "sm_80") <= 1.25
 
 
+@pytest.mark.parametrize("n", [33, 64, 65, 97, 129, 1025])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_portable_tiers_scratch_is_too(n, dtype):
+    assert scratch_share("triton", plain_factor(10_000, n, dtype, META), "sm_80") <= 1.25
+
+
 @pytest.mark.parametrize("n", [129, 161, 257, 1000, 4097])
 @pytest.mark.parametrize("tier, name", [("gluon", "fast"), ("gluon", "coarse"), ("triton", "fast")])
 def test_scratch_leaves_room_for_a_temporary_factor(tier, name, n):

@@ -48,6 +48,19 @@ def test_probe_reports_a_kernel_that_does_not_fit(monkeypatch, capsys):
     assert "one_a_lane failed" in err
 
 
+def test_probe_names_instructions_and_reports_too_much_tensor_memory(monkeypatch, capsys):
+    device = Capabilities("cuda", "sm_100", triton=(3, 6))
+    jobs = distinct_jobs(factorizations(torch.device("meta"), device)[:2], device)
+    results = [{"instructions": ["tcgen05"], "tensor_memory_columns": columns} for columns in (512, 640)]
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(command_line.capabilities, "of_arch", lambda arch: device)
+    monkeypatch.setattr(probe, "distinct_jobs", lambda *_: jobs)
+    monkeypatch.setattr(probe, "compile_jobs", lambda _: results)
+    assert command_line.main(["--arch", "sm_100", "--require", "gluon"]) == 1
+    out, _ = capsys.readouterr()
+    assert (out.count("tcgen05"), out.count("512 columns of tensor memory")) == (2, 1)
+
+
 def test_warming_reports_failures(monkeypatch, capsys):
     device = Capabilities("cuda", "sm_100", triton=(3, 6))
     monkeypatch.setattr(command_line.capabilities, "of_arch", lambda arch: device)

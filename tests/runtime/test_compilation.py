@@ -8,19 +8,21 @@ import torch
 from dispatch.call import OPS, Sample
 from dispatch.cli.survey import distinct_jobs
 from dispatch.ops.factor import plain_factor
-from dispatch.runtime.capabilities import Capabilities
+from dispatch.runtime.capabilities import Capabilities, of_arch
 from dispatch.runtime.compiler import variant_of
+from dispatch.tiers.configs import GluonConfig, default_config
 from tests.support import architectures, python
 
 EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
 HOPPER = {"hopper_panel", "hopper_update"}
-PORTABLE = {"factor_block", "solve_below", "dot_update"}
+PORTABLE = {"factor_block", "factor_column", "dot_update"}
 SOLVES = {"solve_q4", "clear_flags", "vector_solve", "tile_solve", "tile_gradient", "tile_product"}
 PORTABLE_SOLVES = {"eliminate", "tiny_solve", "substitute", "identity", "tiny_product", "dot_product", "solve_gradient"}
 PORTABLE_SOLVES |= {"residual", "triangle_times_vector", "density_gradient"}
 HOPPER_PRODUCTS = {"hopper_product", "hopper_sheet_product"}
 SHEETS = {"upper_identity", "row_scales", "compare_scales", "split_tiles", "sheet_product"}
 GAUSSIAN, PORTABLE_GAUSSIAN = {"gaussian_q4", "gaussian_gradient_q4"}, {"gaussian_tile", "log_density"}
+INSTRUCTIONS = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05", "sm_120": "mma.sync", "gfx942": "mfma"}
 
 
 def names(tier, dtype, ragged=False, precision="full"):
@@ -35,26 +37,31 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     gluon, triton, _ = report["targets"][0]["tiers"]
     expected = set() if arch in ("sm_75", "gfx942") else EITHER_DTYPE
     single = expected and expected | {"two_q4_64"} | (HOPPER if arch == "sm_90" else set())
+    products = HOPPER_PRODUCTS if arch == "sm_90" else set()
+    borrowed = {"packed_update"} if default_config("gluon", torch.float32, of_arch(arch)) != GluonConfig() else set()
     assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
-    assert names(gluon, "float32") == (single and single | SOLVES | (HOPPER_PRODUCTS if arch == "sm_90" else set()))
+    assert names(gluon, "float32") - borrowed == (single and single | SOLVES | products)
     assert names(gluon, "float64") == (expected and expected | SOLVES - {"clear_flags"})  # which has no dtype
     ragged = expected and expected - {"eight_q4"} | GAUSSIAN  # `eight_q4` and `two_q4_64` share `four_q4`'s body
-    assert names(gluon, "float32", ragged=True) == ragged | single & HOPPER
+    assert names(gluon, "float32", ragged=True) == ragged | single & HOPPER | borrowed
     assert names(gluon, "float64", ragged=True) == ragged
     assert names(triton, "float64") == PORTABLE | PORTABLE_SOLVES
-    sheets = set() if arch == "sm_75" else SHEETS
-    assert names(triton, "float32") == PORTABLE | PORTABLE_SOLVES | {"symmetric_part"} | sheets
-    assert names(triton, "float32", ragged=True) == PORTABLE | PORTABLE_GAUSSIAN | (
-        {"dot_product"} if sheets else set()
-    )
+    sheets, packed = (set(), set()) if arch == "sm_75" else (SHEETS, {"packed_update"})
+    assert names(triton, "float32") == PORTABLE | packed | PORTABLE_SOLVES | {"symmetric_part"} | sheets
+    ragged = PORTABLE | packed | ({"dot_product"} if sheets else set())
+    assert names(triton, "float32", ragged=True) == ragged | PORTABLE_GAUSSIAN
     blocked = single & {"prepare", "ryuko_panel", "split_update", *HOPPER}
     assert names(gluon, "float32", precision="fast") == blocked - {"prepare"}  # which is that of full precision
     assert names(gluon, "float32", precision="coarse") == (blocked if arch in ("sm_90", "sm_120") else set())
-    reduced = set() if arch == "sm_75" else {"choose_units", "solve_below", "dot_update"}  # it gets full precision
-    assert names(triton, "float32", precision="fast") == reduced
+    assert names(triton, "float32", precision="fast") == packed  # sm_75 gets full precision
     for kernel in gluon["kernels"] + triton["kernels"]:
         assert (kernel["error"], kernel["ran"]) == (None, False)
         assert 1 <= kernel["registers"] <= (512 if arch == "gfx942" else 255)
+        if kernel["name"] == "packed_update":
+            assert kernel["instructions"] == [INSTRUCTIONS[arch]]
+            assert arch != "sm_100" or kernel["spilled_bytes"] == 0
+        elif kernel["name"] in ("split_update", "factor_block"):
+            assert kernel["instructions"] == ["mma.sync"] * (kernel["name"] == "split_update")
 
 
 @pytest.mark.slow

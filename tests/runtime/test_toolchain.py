@@ -36,7 +36,8 @@ UNKNOWN = (9, 9)
 # Between them: fp8, descriptors, named and plain tuples, None, constexprs, views, reserved memory, and both languages.
 KERNELS = {
     "hopper_panel": "coarse", "hopper_update": "coarse", "ryuko_panel": "coarse",
-    "vector_solve": "full", "tile_solve": "full", "dot_update": "full",
+    "vector_solve": "full", "tile_solve": "full", "dot_update": "full", "factor_column": "full",
+    "packed_update": "full",
 }  # fmt: skip
 WAITING = ["hopper_panel", "ryuko_panel", "vector_solve", "tile_solve"]
 
@@ -243,7 +244,7 @@ def instructions(seen, kernel):
     return [set(name.split(".")) for name in names]
 
 
-@pytest.mark.parametrize("kernel", [*WAITING, "hopper_update"])
+@pytest.mark.parametrize("kernel", [*WAITING, "hopper_update", "factor_column", "packed_update"])
 def test_a_chained_kernel_waits_before_it_touches_global_memory(seen, kernel):
     touching = (each for each in instructions(seen, kernel) if each & {"global", "griddepcontrol"})
     assert next(each for each in touching if "cvta" not in each) == {"griddepcontrol", "wait"}

@@ -1,7 +1,7 @@
 """The portable tier: Triton kernels with no inline assembly and no waiting between programs.
 
-Launch boundaries order the work: `factor_block`, then `solve_below`, then `dot_update`, for each 32 columns.
-A solve alternates `substitute` and `dot_update` in the same way.
+Launch boundaries order the work: `factor_column` for each 32 columns, and `packed_update` or `dot_update` between the
+panels. Up to n = 32 `factor_block` does it all. A solve alternates `substitute` and `dot_update`.
 
 Each kernel file ends with a launcher. It takes tensors and numbers and returns a `Launch`, which
 `kernel[(programs,)](**arguments)` runs.

@@ -2,7 +2,7 @@
 
     TOTAL := TOTAL - LEFT RIGHTᵀ
 
-It is one program, which calls the same functions as `dot_update` does.
+It is one program, which calls the same functions as `dot_update` and `packed_update` do.
 """
 
 import torch
@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
-from triton_kernels.cholesky.update import fp16_product, minus_product
+from triton_kernels.cholesky.packed import split, split_product
+from triton_kernels.cholesky.update import load_step, minus_product
 
 
 @triton.jit
@@ -21,15 +22,16 @@ def known_dot(
     member, rows, columns = tl.program_id(0), tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     where = TOTAL + rows * SIZE + columns
     tile, left, right = tl.load(where), (0, DEPTH, 1), (0, 1, DEPTH)
-    if ARITHMETIC == "fp16":
-        tile -= fp16_product(LEFT, left, RIGHT, right, member, rows, columns, SIZE, SIZE, DEPTH)
+    if ARITHMETIC == "fp16" or ARITHMETIC == "split fp16":
+        a, b = load_step(LEFT, left, RIGHT, right, member, rows, columns, SIZE, SIZE, 0, DEPTH, DEPTH)
+        tile -= tl.dot(a, b) if ARITHMETIC == "fp16" else split_product(split(a), split(tl.trans(b)), None)
     else:
         tile = minus_product(tile, LEFT, left, RIGHT, right, member, rows, columns, SIZE, SIZE, 0, DEPTH, ARITHMETIC)
     tl.store(where, tile)
 
 
 def launch_dot(like: torch.Tensor, arithmetic: str, size: int) -> Launch:
-    """`arithmetic` is `tl.dot`'s precision, or "fp16" for the product of the quantized copy."""
+    """`arithmetic` is `tl.dot`'s precision, or "fp16" or "split fp16" for a product of one part or of both."""
     operands, depth = (torch.float16, 64) if arithmetic == "fp16" else (like.dtype, 128 // like.dtype.itemsize)
     left, right = (like.new_empty(size, depth, dtype=operands) for _ in range(2))
     matrices = dict(LEFT=left, RIGHT=right, TOTAL=like.new_empty(size, size))

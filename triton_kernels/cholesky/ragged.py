@@ -17,12 +17,12 @@ def size_of(SIZES: tl.tensor, member: tl.tensor, n: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def or_identity(SIZES: tl.tensor, size: tl.tensor, columns: tl.tuple, rows: tl.tensor, left: tl.tensor) -> tl.tuple:
+def or_identity(SIZES: tl.tensor, size: tl.tensor, columns: tl.tuple, rows: tl.tensor) -> tl.tuple:
     """A tile's columns, with the identity in the rows past the size."""
     if SIZES is None:
         return columns
     else:
         padded: tl.tuple = ()
         for c in tl.static_range(len(columns)):
-            padded += (tl.where(rows < size, columns[c], (rows == left + c).to(columns[c].dtype)),)
+            padded += (tl.where(rows < size, columns[c], (rows == c).to(columns[c].dtype)),)
         return padded

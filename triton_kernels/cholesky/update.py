@@ -1,7 +1,7 @@
 """`dot_update`:  C := C - A B,  one square tile of C a program.
 
-The factorization takes it for  A22 := A22 - L21 L21ᵀ,  and a solve for  B2 := B2 - T21 X1.  The operands are views.
-At reduced precision they are views of the `quantized` copy.
+A solve takes it for  B2 := B2 - T21 X1,  and a factorization that has no `packed` copy for  A22 := A22 - L21 L21ᵀ.
+The operands are views.
 """
 
 import torch
@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
-from triton_kernels.cholesky.quantized import load_units
 from triton_kernels.cholesky.ragged import size_of
 from triton_kernels.cholesky.strided import pointers
 
@@ -39,6 +38,13 @@ def load_step(
 
 
 @triton.jit
+def compensated(tile: tl.tensor, product: tl.tensor) -> tl.tuple:
+    """tile - product, and what rounding dropped of the product, which starts the next one: Kahan's summation."""
+    taken = tile - (tile - product)  # the product, rounded to the tile's last place
+    return tile - taken, product - taken
+
+
+@triton.jit
 def minus_product(
     tile: tl.tensor, A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, member: tl.tensor, rows: tl.tensor,
     columns: tl.tensor, height: tl.tensor, width: tl.tensor, begin: tl.tensor, end: tl.tensor, ARITHMETIC: tl.constexpr,
@@ -46,39 +52,23 @@ def minus_product(
     """tile - A[rows, begin:end] B[begin:end, columns]
 
     Tensor cores round their sums toward zero, so each short product starts from next to nothing, and is subtracted
-    outside. That rounds too, and many small products would be lost from a large entry. So what a subtraction drops
-    is `owed`, and starts the next product: Kahan's summation.
+    outside. That rounds too, and many small products would be lost from a large entry. So the sum is `compensated`.
     """
     DEPTH: tl.constexpr = 16 if tile.dtype == tl.float64 else 32
     owed = tl.zeros_like(tile)
     for k in range(begin, end, DEPTH):
         a_ik, b_kj = load_step(A, a, B, b, member, rows, columns, height, width, k, end, DEPTH)
-        product = tl.dot(a_ik, b_kj, owed, input_precision=ARITHMETIC, out_dtype=tile.dtype)
-        taken = tile - (tile - product)  # the product, rounded to the tile's last place
-        tile, owed = tile - taken, product - taken
+        tile, owed = compensated(tile, tl.dot(a_ik, b_kj, owed, input_precision=ARITHMETIC, out_dtype=tile.dtype))
     return tile
-
-
-@triton.jit
-def fp16_product(
-    A: tl.tensor, a: tl.tuple, B: tl.tensor, b: tl.tuple, member: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    height: tl.tensor, width: tl.tensor, depth: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """One long sum, whose bias is small beside fp16's own rounding."""
-    product = tl.zeros([rows.shape[0], columns.shape[1]], tl.float32)
-    for k in range(0, depth, 64):
-        a_ik, b_kj = load_step(A, a, B, b, member, rows, columns, height, width, k, depth, 64)
-        product = tl.dot(a_ik, b_kj, product)
-    return product
 
 
 @triton.jit(do_not_specialize=["height", "width", "depth", "first"])
 def dot_update(
     SOURCE: tl.tensor, source: tl.tuple, C: tl.tensor, c: tl.tuple, A: tl.tensor, a: tl.tuple, B: tl.tensor,
-    b: tl.tuple, SIZES: tl.tensor, UNITS: tl.tensor, height: tl.tensor, width: tl.tensor, depth: tl.tensor,
-    first: tl.tensor, GRAIN: tl.constexpr, SKIP: tl.constexpr, SIZE: tl.constexpr, ARITHMETIC: tl.constexpr,
+    b: tl.tuple, SIZES: tl.tensor, height: tl.tensor, width: tl.tensor, depth: tl.tensor, first: tl.tensor,
+    GRAIN: tl.constexpr, SKIP: tl.constexpr, SIZE: tl.constexpr, ARITHMETIC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """C is read from SOURCE. For SIZES and UNITS, C is the lower end of its matrix, from row `first` on."""
+    """C is read from SOURCE. For SIZES, C is the lower end of its matrix, from row `first` on."""
     height, width, depth = height * GRAIN, width * GRAIN, depth * GRAIN
     member, top, left = locate_tile(height, width, SIZE)
     if (SKIP != "above C" or left <= top) and first + top < size_of(SIZES, member, first + height):
@@ -86,14 +76,8 @@ def dot_update(
         inside = (rows < height) & (columns < width)
         if SKIP == "below B":
             depth = tl.minimum(depth, left + SIZE)
-        given = pointers(SOURCE, source, member, rows, columns)
-        if UNITS is None:
-            tile = tl.load(given, inside, other=0.0)
-            tile = minus_product(tile, A, a, B, b, member, rows, columns, height, width, 0, depth, ARITHMETIC)
-        else:
-            product = fp16_product(A, a, B, b, member, rows, columns, height, width, depth)
-            down, across = [load_units(UNITS, member, first + height, first + index) for index in (rows, columns)]
-            tile = tl.load(given, inside) - product * down * across
+        tile = tl.load(pointers(SOURCE, source, member, rows, columns), inside, other=0.0)
+        tile = minus_product(tile, A, a, B, b, member, rows, columns, height, width, 0, depth, ARITHMETIC)
         tl.store(pointers(C, c, member, rows, columns), tile, inside)
 
 
@@ -112,9 +96,9 @@ def product_arguments(A: torch.Tensor, B: torch.Tensor, size: int, arithmetic: s
 
 def launch_update(
     source: torch.Tensor, C: torch.Tensor, A: torch.Tensor, B: torch.Tensor, size: int, arithmetic: str, skip: str = "",
-    sizes: torch.Tensor | None = None, first: int = 0, units: torch.Tensor | None = None,
+    sizes: torch.Tensor | None = None, first: int = 0,
 ) -> Launch:  # fmt: skip
     """C := source - A B. It can `skip` the tiles "above C"'s diagonal, or the zeros "below B"'s."""
     programs, arguments = product_arguments(A, B, size, arithmetic)
     matrices = dict(SOURCE=source, source=source.stride(), C=C, c=C.stride())
-    return dot_update, programs, arguments | matrices | dict(SIZES=sizes, UNITS=units, first=first, SKIP=skip)
+    return dot_update, programs, arguments | matrices | dict(SIZES=sizes, first=first, SKIP=skip)
