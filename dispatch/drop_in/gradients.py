@@ -21,6 +21,7 @@ from dispatch.ops.cholesky_solve import CHOLESKY_SOLVE
 from dispatch.ops.product import PRODUCT, is_one_run, minus_triangle, summed_product, times
 from dispatch.ops.solve_triangular import SOLVE_BACKWARD, SOLVE_TRIANGULAR, forwards, triangle
 from dispatch.planning.execution import run_on_kernels
+from dispatch.planning.folding import without_repeats
 from dispatch.tiers import Tier
 from dispatch.tiers.torch_tier import torchs_own
 
@@ -35,7 +36,7 @@ def of_solve_triangular(
         gB = torch.linalg.solve_triangular(T.mH, G, upper=not upper, left=left, unitriangular=unit)
         return triangle(-(matmul(gB, X.mH) if left else matmul(X.mH, gB)), upper, strict=unit), gB
     planned: Results = ()
-    if for_T[:-2] == G.shape[:-2] and is_one_run(G.shape[-1 if left else -2], for_T):
+    if without_repeats(T).shape[:-2] == G.shape[:-2] and is_one_run(G.shape[-1 if left else -2], for_T):
         planned = run_on_kernels(SOLVE_BACKWARD, (T, X, G), (upper, left, unit, tier))
     if planned:
         gB, gT = planned[0].transpose_(-2, -1), planned[1].mT.contiguous() if upper else planned[1]

@@ -66,7 +66,7 @@ def _log_prob(op: str, A: Tensor, x: Tensor, sizes: Sizes, tier: Tier, check_err
     return results
 
 
-class Repeated(torch.autograd.Function):
+class GaussianRepeated(torch.autograd.Function):
     """What `Gaussian` does for a call that `FORWARD` has found, with as little Python as can be."""
 
     @staticmethod
@@ -97,4 +97,4 @@ class Repeated(torch.autograd.Function):
         return *gradients, None, None
 
 
-apply_repeated = super(torch.autograd.Function, Repeated).apply  # type: ignore[misc]
+apply_repeated = super(torch.autograd.Function, GaussianRepeated).apply  # type: ignore[misc]

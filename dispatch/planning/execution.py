@@ -1,10 +1,12 @@
-"""The one way of every call on plain tensors: find its plan, run it, and write its record.
+"""The way of a call on plain tensors: find its plan, run it, and write its record.
 
 `options` are the operation's, and then the pinned tier or None. The plan comes from a cache:
 
     the same shapes and strides as a recent call        its plan
     other numbers, but the same decisions               a plan from that family's function; see `traced`
     anything else                                       the planner runs, and leaves a new family
+
+Only a likelihood that a loop repeats skips even the cache: see `latest`.
 """
 
 import functools

@@ -53,5 +53,6 @@ class Latest:
             return
         if record.tier == "torch" or not record.kernels or not are_plain(*tensors):
             return
-        if not any(read_address(tensor) % ALIGNMENT for tensor in tensors):
-            self.known = Known(options, likeness_to(*tensors), plan(self.op, (*tensors, None), options))
+        found = plan(self.op, (*tensors, None), options)  # the record may be an earlier call's, if this one wrote none
+        if found.record is record and not any(read_address(tensor) % ALIGNMENT for tensor in tensors):
+            self.known = Known(options, likeness_to(*tensors), found)

@@ -319,3 +319,11 @@ def test_a_subclass_sees_only_the_operator_that_was_called():
     with installed():
         torch.cholesky_solve(B, torch.Tensor._make_wrapper_subclass(Watched, L.shape, dtype=L.dtype, device=L.device))
     assert seen == [torch.ops.aten.cholesky_solve.default]
+
+
+def test_an_expanded_triangles_gradient_solves_one_system(at_any_size):
+    L, B = system(batch=(2, 1), sides=(2, 3))
+    with installed_on("gluon") as records:
+        found = gradients(lambda on, L, B: on.solve_triangular(L.expand(2, 3, 5, 5), B, upper=False), L, B)
+    assert [record.op for record in records] == ["solve_triangular", "solve_triangular", "product"]
+    torch.testing.assert_close(found, gradients(SOLVES["triangular"], L, B), check_stride=False)

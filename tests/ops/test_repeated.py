@@ -8,7 +8,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import dispatch
+from dispatch.ops.gaussian_steps import FUSED_GRADIENT
 from dispatch.planning import execution
+from dispatch.planning.latest import Latest
 from dispatch.planning.selection import forget_plans
 from tests.ops.test_gaussian import assert_near, in_torch, with_gradients
 from tests.support import normal, running, spd
@@ -102,3 +104,13 @@ def test_a_repeat_has_a_second_derivative(loop):
 
     ours, theirs = second(dispatch.gaussian_log_prob), second(in_torch)
     assert (ours - theirs).norm() <= 1e-3 * theirs.norm()
+
+
+def test_another_calls_record_does_not_vouch_for_a_plan():
+    """A backward pass that falls back on the formula writes none, so its thread still has an earlier one."""
+    latest, (A, x), g = Latest(FUSED_GRADIENT), (spd("wishart", 2, 11), normal(2, 11)), normal(2)
+    with running("gluon"):
+        execution.run(FUSED_GRADIENT, (A, x, g, None), ("gluon",))
+        for tier in ("torch", "torch", "gluon"):
+            latest.note((tier,), A, x, g)
+            assert (latest.find((tier,), A, x, g) is None) == (tier == "torch")

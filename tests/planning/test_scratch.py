@@ -45,3 +45,11 @@ def test_a_solves_scratch_is_within_its_bound(n, columns):
     call = op.plain(10_000, n, columns, torch.float32, META, False)
     inverse = 2.5 if n >= SolveConfig.scaled_order else 1.1  # a large one also keeps its operands in fp16
     assert scratch_share("gluon", call, "sm_80") <= (inverse if columns is None else 0.2)
+
+
+@pytest.mark.parametrize("n", [65, 129, 161, 257, 1024, 1025, 1153])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("tier", ["gluon", "triton"])
+def test_a_likelihoods_scratch_is_within_its_bound(tier, n, dtype):
+    call = OPS["gaussian_log_prob"].plain(1000, n, None, dtype, META, "gaussian_log_prob_ex", True, False)
+    assert 1 < scratch_share(tier, call, "sm_80") <= 3

@@ -1,4 +1,4 @@
-"""The portable tier: Triton kernels with no inline assembly and no waiting between programs.
+"""The portable tier: Triton kernels with no inline assembly of its own and no waiting between programs.
 
 Launch boundaries order the work: `factor_column` for each 32 columns, and `packed_update` or `dot_update` between the
 panels. Up to n = 32 `factor_block` does it all. A solve alternates `substitute` and `dot_update`.
