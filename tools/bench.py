@@ -7,7 +7,7 @@ import math
 import re
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from tools.likelihood import SHAPES, SMALL_SHAPES, Likelihood, measure_likelihoo
 from tools.matrices import spd
 from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, copy_bound, measure, sweep
 from tools.new_shapes import Job, measure_job, new_shape_jobs
+from tools.orders import DTYPES, ORDERS, SMALL_ORDERS, measure_order, table_of_orders
 from tools.steps import Step, measure_step, refined_solves, single_solves, whole_steps
 from tools.timing import ceilings, default_device, host_microseconds
 from tools.whole_jobs import ChangingJob, WholeJob, measure_whole_job, needs_gpytorch, whole_jobs
@@ -56,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     shapes.add_argument("--shape", type=parse_shape, action="append", help="batch x n, like 64x256; repeatable")
     shapes.add_argument(
         "--suite",
-        choices=[*SUITES, "copy", *STEP_SUITES, *JOB_SUITES],
+        choices=[*SUITES, "copy", "orders", *STEP_SUITES, *JOB_SUITES],
         help="a named set of shapes or jobs; the default is the grid of 15",
     )
     shapes.add_argument("--sweep", type=int, metavar="SEED", help="30 random shapes")
@@ -65,19 +66,22 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--jax", action="store_true", help="also time the likelihood under jax.jit")
     parser.add_argument("--tier", choices=TIERS, help="pin a tier")
-    parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
+    parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--layout", choices=LAYOUTS, default="plain")
     parser.add_argument("--precision", choices=PRECISIONS, default="full")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the speed-ups, as .png or .svg")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the report, as .png or .svg")
     return parser
+
+
+def with_progress(cases: Sequence[Any]) -> Iterable[Any]:
+    return track(cases, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False)
 
 
 def benchmark(
     shapes: Sequence[Case], dtype_name: str, tier: str | None, layout: str, precision: str = "full"
 ) -> dict[str, Any]:
     device, dtype = default_device(), getattr(torch, dtype_name)
-    progress = track(shapes, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False)
 
     def row_of(case: Case) -> dict[str, Any]:
         match case:
@@ -91,7 +95,7 @@ def benchmark(
                 return measure_likelihood(case, device, tier)
         return measure(case, dtype, device, tier, layout, precision)
 
-    rows = [row_of(case) for case in progress]
+    rows = [row_of(case) for case in with_progress(shapes)]
     counted = [row for row in rows if not row.get("extra")] or rows
     report = {"version": REPORT_VERSION, "device": "CPU", "software": versions(), "dtype": dtype_name, "layout": layout}
     report |= {"precision": precision}
@@ -103,6 +107,14 @@ def benchmark(
         host = {"us": host_microseconds(dispatch.cholesky_ex, small)}
     host["torch_us"] = host_microseconds(torch.linalg.cholesky_ex, small)
     return report | {"device": torch.cuda.get_device_name(), "ceilings": ceilings(dtype), "host": host}
+
+
+def benchmark_orders(tier: str | None) -> dict[str, Any]:
+    device = default_device()
+    cases = [(n, name) for name in DTYPES for n in (ORDERS if device.type == "cuda" else SMALL_ORDERS)]
+    rows = [measure_order(n, name, device, tier) for n, name in with_progress(cases)]
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    return {"version": REPORT_VERSION, "device": name, "software": versions(), "rows": rows}
 
 
 def title_of(row: dict[str, Any]) -> str:
@@ -211,25 +223,33 @@ def main(arguments: list[str] | None = None) -> int:
         )
     if options.precision != "full" and options.dtype != "float32":
         parser.error(f"--precision {options.precision} is for float32. Leave out one of --precision and --dtype.")
-    if options.suite in JOB_SUITES and options.dtype != "float32":
+    every_order = options.suite == "orders"
+    if every_order and (options.layout != "plain" or options.precision != "full"):
+        parser.error("--suite orders times plain input at full precision. Leave out --layout and --precision.")
+    if options.suite in ("orders", *JOB_SUITES) and options.dtype != "float32":
         parser.error(f"--suite {options.suite} chooses its own dtypes. Leave out --dtype.")
     for flag, given, suite in ("--job", options.job, "jobs"), ("--jax", options.jax, "likelihood"):
         if given and options.suite != suite:
             parser.error(f"{flag} is for one suite. Pass --suite {suite} with it.")
-    shapes = chosen_cases(parser, options)
     try:
-        report = benchmark(shapes, options.dtype, options.tier, options.layout, options.precision)
+        if every_order:
+            report = benchmark_orders(options.tier)
+        else:
+            shapes = chosen_cases(parser, options)
+            report = benchmark(shapes, options.dtype, options.tier, options.layout, options.precision)
     except dispatch.TierUnavailable as error:
         parser.error(str(error))
 
     if options.json:
         print(as_json(report))
+    elif every_order:
+        Console().print(table_of_orders(report))
     else:
         show(report)
     if options.plot:
-        from tools.plot import plot
+        from tools.plot import plot, plot_orders
 
-        plot(report, options.plot)
+        (plot_orders if every_order else plot)(report, options.plot)
     faults = [f"{title_of(row)}: {fault}" for row in report["rows"] for fault in row["faults"]]
     for fault in faults:
         print(fault, file=sys.stderr)

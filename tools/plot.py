@@ -1,4 +1,4 @@
-"""Draw a benchmark report's speed-ups."""
+"""Draw a benchmark's report."""
 
 from pathlib import Path
 from typing import Any
@@ -22,4 +22,19 @@ def plot(report: dict[str, Any], path: Path) -> None:
     axes.margins(x=0.01, y=0.15)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper right")
+    figure.savefig(path, dpi=110)
+
+
+def plot_orders(report: dict[str, Any], path: Path) -> None:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for dtype, color in ("float32", "#2b6cb0"), ("float64", "#c05621"):
+        rows = [row for row in report["rows"] if row["dtype"] == dtype]
+        axes.plot([row["n"] for row in rows], [row["copies"] for row in rows], ".-", color=color, label=dtype)
+    axes.axhline(1, color="black", linewidth=1, label="a copy")
+    axes.set(title=f"Large batches on {report['device']}", xlabel="n", ylabel="time ÷ time of a copy", ylim=(0, None))
+    axes.set_xticks(range(0, report["rows"][-1]["n"] + 1, 16))
+    axes.margins(x=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left")
     figure.savefig(path, dpi=110)

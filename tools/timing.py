@@ -1,4 +1,4 @@
-"""The timing methods: eager calls, back to back, allocation included."""
+"""The timing methods: eager calls, back to back, allocation included, or the same calls from a CUDA graph."""
 
 import functools
 import statistics
@@ -21,10 +21,13 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def input_count(batch: int, n: int, dtype: torch.dtype) -> int:
+    """Up to 16 inputs, 256 MiB together, so that large ones do not stay in L2."""
+    return max(1, min(16, (256 << 20) // (batch * n * n * dtype.itemsize)))
+
+
 def timing_inputs(batch: int, n: int, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
-    """Up to 16 distinct inputs, 256 MiB together, so that large ones do not stay in L2."""
-    count = max(1, min(16, (256 << 20) // (batch * n * n * dtype.itemsize)))
-    return [spd("wishart", batch, n, dtype, seed, device) for seed in range(count)]
+    return [spd("wishart", batch, n, dtype, seed, device) for seed in range(input_count(batch, n, dtype))]
 
 
 def microseconds(function: Function, inputs: list[torch.Tensor], repeats: int = 7, overwrites: bool = False) -> float:
@@ -32,6 +35,17 @@ def microseconds(function: Function, inputs: list[torch.Tensor], repeats: int = 
     one_round = gpu_round if inputs[0].is_cuda else cpu_round
     times = [one_round(function, [A.clone() for A in inputs] if overwrites else inputs) for _ in range(repeats + 2)]
     return statistics.median(times[2:]) / len(inputs)
+
+
+def replayed_microseconds(function: Function, inputs: list[torch.Tensor]) -> float:
+    """The same from a CUDA graph, which leaves out the host's time."""
+    if not inputs[0].is_cuda:
+        return microseconds(function, inputs)
+    function(inputs[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _outputs = [function(A) for A in inputs]
+    return microseconds(lambda _: graph.replay(), inputs[:1], 5) / len(inputs)
 
 
 def gpu_round(function: Function, inputs: list[torch.Tensor]) -> float:

@@ -11,7 +11,7 @@ from dispatch.cli.survey import distinct_jobs
 from dispatch.ops.factor import FACTOR
 from dispatch.runtime.capabilities import Capabilities
 from tests.support import DEVICE, GPU, SM, python
-from tools import bench, demo, measure, steps
+from tools import bench, demo, measure, orders, steps
 
 BEST_TIER = "torch" if not GPU else "gluon" if SM >= 80 else "triton"
 
@@ -116,6 +116,8 @@ def test_probe_refuses_a_malformed_table(own_tables, fresh_caches, capsys):
         (bench.main, ["--suite", "jobs", "--precision", "fast"], "are for the factorization"),
         (bench.main, ["--suite", "jobs", "--dtype", "float64"], "its own dtypes"),
         (bench.main, ["--suite", "jobs", "--job", "kfak"], "invalid choice"),
+        (bench.main, ["--suite", "orders", "--dtype", "float64"], "its own dtypes"),
+        (bench.main, ["--suite", "orders", "--layout", "upper"], "plain input"),
         (bench.main, ["--job", "kfac"], "Pass --suite jobs"),
         (bench.main, ["--suite", "jobs", "--jax"], "Pass --suite likelihood"),
         (bench.main, ["--shape", "64"], "like 64x256"),
@@ -185,6 +187,27 @@ def test_the_copy_suite_has_16_mib_of_each_tiny_order(dtype):
     shapes = measure.copy_bound(dtype)
     assert [n for _, n in shapes] == list(range(2, 17))
     assert all(16 << 20 <= batch * n * n * dtype.itemsize < 17 << 20 for batch, n in shapes)
+
+
+def test_the_orders_suite(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(bench, "ORDERS", orders.SMALL_ORDERS)
+    assert bench.main(["--suite", "orders", "--json", "--plot", str(tmp_path / "orders.png")]) == 0
+    report = json.loads(capsys.readouterr().out)
+    expected = [(dtype, n, BEST_TIER) for dtype in ("float32", "float64") for n in orders.SMALL_ORDERS]
+    assert [(row["dtype"], row["n"], row["tier"]) for row in report["rows"]] == expected
+    assert all(row["copies"] == row["us"] / row["copy_us"] for row in report["rows"])
+    assert (tmp_path / "orders.png").read_bytes().startswith(b"\x89PNG")
+    assert orders.steepest_step([dict(n=n, copies=copies) for n, copies in enumerate([4, 1, 3, 6])]) == (3, 2)
+
+
+def test_an_inaccurate_order_fails_the_benchmark(monkeypatch, capsys):
+    right = dispatch.cholesky_ex
+    monkeypatch.setattr(bench, "ORDERS", orders.SMALL_ORDERS)
+    monkeypatch.setattr(dispatch, "cholesky_ex", lambda A: right(A * 1.0001))
+    assert bench.main(["--suite", "orders"]) == 1
+    out, err = capsys.readouterr()
+    assert "steepest steps" in out
+    assert "x33: E is" in err
 
 
 SMALL_STEPS = [
