@@ -20,7 +20,7 @@ Read in this order. Each group brings in a few shared parts, and then the kernel
                          sync/      dependent_launch
                          factor/    lane_local, warp_local
     2. Tensor cores      tile/      products, float64_mma, long_sums, cta_pivots
-                         factor/    scales, cta_local
+                         factor/    warp_tiled, scales, cta_local
     3. Large matrices    sync/      schedule, mailbox, ring
                          factor/    packed, quantized, prepare, ryuko_panel, steps, update_tiles, split_update
     4. Solves            tile/      substitution, fetch

@@ -17,7 +17,15 @@ from dispatch.planning import selection
 from dispatch.runtime import capabilities
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.tiers import tuning
-from dispatch.tiers.configs import AT_ANY_SIZE, EVERY_VARIANT, GluonConfig, SolveConfig, TritonConfig
+from dispatch.tiers.configs import (
+    AT_ANY_SIZE,
+    EVERY_VARIANT,
+    IN_SHARED_WARPS,
+    IN_WARPS,
+    GluonConfig,
+    SolveConfig,
+    TritonConfig,
+)
 from tools import matrices
 
 GPU = torch.cuda.is_available()
@@ -162,7 +170,10 @@ KERNEL_ROUTES = [
     Route("gluon", "one_a_lane", 7),
     Route("gluon", "eight_q4", 14),
     Route("gluon", "four_q4", 28),
-    Route("gluon", "two_q4_64", 60),
+    Route("gluon", "four_q4", 35, config=IN_SHARED_WARPS, label="40"),
+    Route("gluon", "two_q4_64", 60, config=IN_SHARED_WARPS),
+    Route("gluon", "one_a_warp", 68, config=IN_WARPS),
+    Route("gluon", "one_q4_128", 50, label="64"),
     Route("gluon", "one_q4_128", 100),
     Route("gluon", "ryuko_panel", 132),
     Route("gluon", "hopper_panel", 292, config=in_blocks()),
@@ -171,9 +182,10 @@ KERNEL_ROUTES = [
     Route("gluon", "hopper_update", 260, config=narrow(), label="128"),
     Route("gluon", "hopper_update", 260, config=narrow(tall_depth=1), label="256"),
     Route("gluon", "packed_update", 260, config=narrow(portable_depth=1), label="sm_100"),
-    Route("gluon", "one_a_lane", 7, torch.float64),
+    Route("gluon", "eight_q4", 7, torch.float64, label="8"),
     Route("gluon", "eight_q4", 11, torch.float64),
     Route("gluon", "four_q4", 28, torch.float64),
+    Route("gluon", "one_a_warp", 38, torch.float64, config=IN_WARPS),
     Route("gluon", "one_q4_128", 50, torch.float64, label="64"),
     Route("gluon", "one_q4_128", 100, torch.float64),
     Route("gluon", "ryuko_panel", 132, torch.float64),

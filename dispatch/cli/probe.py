@@ -13,16 +13,12 @@ from dispatch.ops.factor import plain_factor
 from dispatch.planning.selection import ROUTES, Unmet, first_unmet
 from dispatch.runtime import runners, toolchain
 from dispatch.runtime.attempts import TierFailure, one_line
+from dispatch.runtime.capabilities import SHARED_MEMORY
 from dispatch.tiers import tuning
 
 REPORT_VERSION = 1
 
-# The most that one program may have, in KiB. Triton checks this only on a GPU, when it loads the kernel.
-SHARED_MEMORY = {
-    "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_103": 227,
-    "sm_120": 99, "sm_121": 99, "gfx90a": 64, "gfx942": 64, "gfx950": 160,
-}  # fmt: skip
-TENSOR_MEMORY_COLUMNS = 512  # likewise, wherever there is tcgen05
+TENSOR_MEMORY_COLUMNS = 512  # with tcgen05. Triton checks this only on a GPU, when it loads the kernel
 
 
 def versions() -> dict[str, str | None]:

@@ -21,9 +21,9 @@ from dispatch.tiers.configs import EVERY_VARIANT
 from dispatch.tiers.known_answers import Kind
 
 DTYPES = (torch.float32, torch.float64)
-# Kernels are compiled for each order up to 8, and for blocks of rows up to 64. Beyond, an order only chooses the route:
+# Kernels are compiled for each order up to 8, and for blocks of rows up to 144. Beyond, an order only chooses a route:
 # 784 has unequal halves, 3072 is large enough for split fp16, and 20480 has updates of every depth.
-ROUND_ORDERS = (8, 12, 16, 24, 32, 48, 64, 128, 512, 784, 2048, 3072, 20480)
+ROUND_ORDERS = (8, 12, 16, 24, 32, 40, 48, 64, 80, 96, 112, 128, 512, 784, 2048, 3072, 20480)
 ORDERS = (*range(1, 8), *(n + extra for n in ROUND_ORDERS for extra in (0, 1)))
 
 

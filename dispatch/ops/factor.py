@@ -23,7 +23,16 @@ from dispatch.runtime.capabilities import NATIVE_FP8, Capabilities
 from dispatch.runtime.program import View, has_one_batch_stride
 from dispatch.tiers import Tier, torch_tier, tuning
 from dispatch.tiers.blocked import UPPER, Triangle
-from dispatch.tiers.configs import AT_ANY_SIZE, SCALED_AT_ANY_SIZE, GluonConfig, Setup, TritonConfig, arithmetic_for
+from dispatch.tiers.configs import (
+    AT_ANY_SIZE,
+    IN_SHARED_WARPS,
+    IN_WARPS,
+    SCALED_AT_ANY_SIZE,
+    GluonConfig,
+    Setup,
+    TritonConfig,
+    arithmetic_for,
+)
 
 Options = tuple[str, bool, str, str | None]  # the public function's name, upper, precision, tier
 
@@ -104,20 +113,21 @@ class Factor(Operator):
             return Sample(tier, plain_factor(5, n, dtype, where, **options), (config, AT_ANY_SIZE))
 
         for ragged in (False, True):
-            for n in (2, 20, 128) if ragged else (7, 12, 32, 64, 128):
-                yield sample("gluon", n, GluonConfig(), ragged=ragged)
+            for n in (2, 20, 128) if ragged else (7 if dtype == torch.float32 else 3, 12, 32, 64, 128):
+                yield sample("gluon", n, IN_SHARED_WARPS if n == 64 else GluonConfig(), ragged=ragged)
             yield from (sample("gluon", 512, config, ragged=ragged) for config in forcing)
             if tuning.config_for("gluon", 1, 16384, dtype, Setup(device)).portable_depth < 16384:
                 yield sample("gluon", 512, replace(forcing[0], portable_depth=1), ragged=ragged)
             yield from (sample("triton", n, tiles, ragged=ragged) for n in (3, 448))
         if dtype == torch.float32:
+            yield sample("gluon", 72, IN_WARPS)  # in float64 that of n = 64 runs the same kernel
             for precision in ("fast", "coarse") if device.sm in NATIVE_FP8 else ("fast",):
                 yield from (sample("gluon", 512, config, precision=precision) for config in forcing)
             yield sample("triton", 512, TritonConfig(fewest_tiles=1), precision="fast")
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
         """A column-major A has the kernels of the other triangle."""
-        for batch, upper in itertools.product((1, 512), (False, True)):
+        for batch, upper in itertools.product((1, 100, 512, 2048) if 32 < n <= 144 else (1, 512), (False, True)):
             yield (call := plain_factor(batch, n, dtype, where, upper))
             yield call.by_columns()
 

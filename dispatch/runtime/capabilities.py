@@ -72,6 +72,11 @@ CDNA = ("gfx90a", "gfx942", "gfx950")  # AMD's GPUs with matrix units for bf16 a
 AMD_MATRIX_UNITS = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # for fp16, by how the names start
 FAST_FLOAT64 = (80, 90, 100)  # on the others float64 runs at 1/32 of float32's rate or less
 NATIVE_FP8 = (89, 90, 120, 121)  # on sm_100, `mma_v2` widens fp8 to fp16 first
+# The most shared memory that one program may have, in KiB. Triton checks it only when it loads a kernel on a GPU.
+SHARED_MEMORY = {
+    "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_103": 227,
+    "sm_120": 99, "sm_121": 99, "gfx90a": 64, "gfx942": 64, "gfx950": 160,
+}  # fmt: skip
 # The class of each tier's primitives, whose module imports Triton. The Gluon tier launches portable kernels too.
 PRIMITIVES = {"gluon": "dispatch.tiers.gluon:Gluon", "triton": "dispatch.tiers.portable:Portable"}
 

@@ -111,6 +111,19 @@ EVERY_VARIANT = Variants(0)  # for samples and tests
 
 
 @dataclass(frozen=True)
+class Batches:
+    """From n = 33 to 144, a larger batch gives each matrix fewer lanes. No table changes these numbers."""
+
+    # Up to this batch, or half of it in float64, a matrix has a whole CTA. Beyond, it has one warp.
+    a_cta_each: int = 2 * 132
+    # Beyond this batch, float32 matrices of n <= 64 share a warp.
+    a_warp_each: int = 12 * 132
+
+
+IN_WARPS, IN_SHARED_WARPS = Batches(0), Batches(0, 0)  # at any batch, for samples and tests
+
+
+@dataclass(frozen=True)
 class Least:
     """A problem's least n, and its least batch x n³."""
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dispatch.runtime.capabilities import SHARED_MEMORY
 from dispatch.runtime.program import Launch, reserving
 from dispatch.tiers import tuning
 from dispatch.tiers.blocked import Triangle, factor_blocked, width
-from dispatch.tiers.configs import LARGEST_TINY, GluonConfig, Setup, arithmetic_for
+from dispatch.tiers.configs import LARGEST_TINY, Batches, GluonConfig, Setup, arithmetic_for
 from dispatch.tiers.portable import Portable
 from gluon_kernels.factor.cta_local import launch_cta_local
 from gluon_kernels.factor.lane_local import launch_lane_local
@@ -21,6 +22,7 @@ from gluon_kernels.factor.prepare import Scratch, launch_prepare, scratch_for
 from gluon_kernels.factor.ryuko_panel import launch_panel
 from gluon_kernels.factor.split_update import launch_split_update
 from gluon_kernels.factor.warp_local import launch_warp_local
+from gluon_kernels.factor.warp_tiled import launch_warp_tiled, triangle_bytes
 from gluon_kernels.hopper.hopper_panel import launch_hopper_panel
 from gluon_kernels.hopper.hopper_product import launch_hopper_product
 from gluon_kernels.hopper.hopper_sheet_product import launch_hopper_sheet_product
@@ -37,11 +39,15 @@ from triton_kernels.cholesky.packed import Packed
 from triton_kernels.cholesky.packed_update import launch_packed_update
 from triton_kernels.cholesky.sheet_product import SheetProduct
 
+LARGEST_LANE_LOCAL = {torch.float32: 8, torch.float64: 4}
 LARGEST_WARP_LOCAL = {torch.float32: 64, torch.float64: 32}
 OPERAND_BYTES = {"full": 4, "fast": 2, "coarse": 1}  # that a float32 update reads for an entry of L
 # Shared memory that a CTA reserves to keep others off an SM of 228 KiB. Neighbours slow the pivots, on which all wait.
 ONE_A_SM = 120 << 10
 FOUR_A_SM = 48 << 10  # a warp for each scheduler
+# Six, five or four CTAs of these sizes fit an SM, and take at most 196 KiB. That doubles what is left as L1, through
+# which asynchronous copies of less than 16 bytes must pass.
+ROOM_FOR_L1 = (32_384, 38 << 10, 47 << 10)
 
 Table = list[tuple[Callable[..., bool], Callable[..., Any]]]  # each row is a requirement and a launcher
 
@@ -144,6 +150,7 @@ class Factorization:
         self.operands, self.precision, self.config = operands, precision, config
         (self.batch, self.n, _), self.dtype = operands.source.shape, operands.source.dtype
         self.device, self.pdl, self.vectors = tier.device, tier.pdl, tier.is_bulky(operands.source)
+        self.batches = tier.setup.given(Batches) or Batches()
 
     @cached_property
     def scratch(self) -> Scratch:
@@ -179,7 +186,22 @@ class Factorization:
         return self.blocked(is_panel, panel, mailed=True)
 
     def fits_a_warp(self) -> bool:
-        return self.n <= LARGEST_WARP_LOCAL[self.dtype]
+        return self.n <= 32 or (self.n <= LARGEST_WARP_LOCAL[self.dtype] and self.batch > self.batches.a_warp_each)
+
+    def suits_warp_tiles(self) -> bool:
+        """An SM must hold four float32 matrices or two float64 ones. On an H100 both end at n = 144."""
+        words = self.dtype.itemsize // 4
+        if self.n > 144 or self.batch * words <= self.batches.a_cta_each or self.precision != "full":
+            return False
+        return 4 // words * triangle_bytes(self.n, self.dtype) <= SHARED_MEMORY.get(self.device.arch, 99) << 10
+
+    def in_warp_tiles(self) -> list[Launch]:
+        launch, needed = launch_warp_tiled(self.operands, self.pdl, self.vectors), triangle_bytes(self.n, self.dtype)
+        source = launch[2]["source"]
+        through_l1 = source.lines_are_columns.value or source.vector.value == 1
+        if through_l1 and self.device.sm // 10 in (9, 10) and 24 << 10 <= needed <= 40 << 10:
+            launch = reserving(launch, next(size for size in ROOM_FOR_L1 if size > needed))
+        return [launch]
 
     def suits_hopper_panel(self) -> bool:
         area = self.batch * self.n**2 * OPERAND_BYTES[self.precision] // OPERAND_BYTES["full"]
@@ -222,8 +244,9 @@ def launch_portable_update(operands: Operands, scratch: Scratch, finished: slice
 
 # A small matrix stays in one lane, warp or CTA. A larger one is cut into panels.
 METHODS: Table = [
-    (lambda job: job.n <= 8, lambda job: [launch_lane_local(job.operands, job.pdl)]),
+    (lambda job: job.n <= LARGEST_LANE_LOCAL[job.dtype], lambda job: [launch_lane_local(job.operands, job.pdl)]),
     (Factorization.fits_a_warp, lambda job: [launch_warp_local(job.operands, job.pdl, job.vectors)]),
+    (Factorization.suits_warp_tiles, Factorization.in_warp_tiles),
     (lambda job: job.n <= 128, lambda job: [launch_cta_local(job.operands, job.pdl, job.vectors)]),
     (Factorization.suits_hopper_panel, Factorization.in_hopper_panels),
     (otherwise, Factorization.in_ryuko_panels),

@@ -70,9 +70,11 @@ def of_dot(given: Arguments, result: str, form: str | None = None) -> Kind:
     return Kind("dot", given[result].dtype, form or given["ARITHMETIC"], (min(given["num_warps"], 4), 1))
 
 
+IN_ONE_WARP = Kind("unscaled_product", torch.float64, "full", (1, 1))
 # Every kernel that multiplies on tensor cores, and the kinds that a launch of it uses.
 KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
     "one_q4_128": lambda given: [of_packed(given, (given["num_warps"], 1))],
+    "one_a_warp": lambda given: [IN_ONE_WARP] if given["FACTOR"].dtype == torch.float64 else [],
     "ryuko_panel": lambda given: [of_packed(given, (1, 1))],
     "split_update": lambda given: [Kind("minus_product", given["FACTOR"].dtype, given["PRECISION"], (2, 4))],
     "hopper_panel": lambda given: [of_packed(given, (4, 1)), of_warpgroup(given["PRECISION"])],

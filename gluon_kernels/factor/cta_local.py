@@ -10,7 +10,6 @@ they would not fit every GPU's, so they are read back from the factor. There is 
 another CTA. A block column is read before it is written, so the factor may replace the source.
 """
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -32,8 +31,6 @@ from gluon_kernels.tile.products import (
 from gluon_kernels.tile.ragged import or_bad_size, or_identity, size_of
 from gluon_kernels.tile.registers import by_row, relayout
 from gluon_kernels.tile.strided import Operands, Strides, coalesced, indices, offsets, whole_vectors
-
-TWO_AN_SM = 2 * 132  # CTAs that an H100 runs at once with no limit on their registers
 
 
 @gluon.jit
@@ -141,6 +138,4 @@ def launch_cta_local(operands: Operands, pdl: bool, vectors: bool = True) -> Lau
     """Factor a batch of n <= 128."""
     batch, n, _ = operands.source.shape
     options = dict(num_warps=2 if n <= 64 else 4) | pdl_options(pdl)
-    if operands.source.dtype == torch.float32 and batch > TWO_AN_SM:
-        options["maxnreg"] = 168  # few enough registers for three CTAs an SM, each a little slower
     return one_q4_128, batch, operands.arguments(vectors) | dict(n=n) | options

@@ -9,6 +9,7 @@ n <= 64 with G = 16. A matrix is cut into at most four block rows ("q4"), and la
     rows 3G .. 4G-1    B30  B31  B32  B33
 
 For each block column k in turn,  Bkk := chol(Bkk),  Bik := Bik Bkk⁻ᵀ  and  Bij := Bij - Bik Bjkᵀ  for i >= j > k.
+Up to n = 40 `four_q4` takes a fifth block row, which is faster than three block rows of `two_q4_64`.
 Nothing waits for another warp. All loads precede the first store, so the factor may overwrite the source.
 """
 
@@ -115,7 +116,7 @@ def store_lines(
     GROUP: gl.constexpr = blocks[0].shape[1]
     SPAN: gl.constexpr = min(32 // GROUP, triton.next_power_of_2(BLOCKS))
     zero = gl.zeros([32, GROUP], blocks[0].dtype, BY_ROW)
-    zeros = (zero, zero, zero)
+    zeros = (zero, zero, zero, zero)
     if strides.lines_are_columns:
         blocks = zeros[:k] + blocks
     for first in gl.static_range(0, BLOCKS, SPAN):
@@ -192,7 +193,7 @@ def two_q4_64(
 def launch_warp_local(operands: Operands, pdl: bool, vectors: bool = True) -> Launch:
     """Factor a batch of n <= 64. In float64, n <= 32 is all that fits the registers."""
     batch, n, _ = operands.source.shape
-    kernel, group = (eight_q4, 4) if n <= 16 else (four_q4, 8) if n <= 32 else (two_q4_64, 16)
-    arguments = operands.arguments(vectors and n > 16)
+    kernel, group = (eight_q4, 4) if n <= 16 else (four_q4, 8) if n <= 40 else (two_q4_64, 16)
+    arguments = operands.arguments(vectors and n > 16 and not 32 < n <= 40)  # each variant takes seconds to compile
     sizes = dict(batch=batch, n=n, BLOCKS=triton.cdiv(n, group))
     return kernel, triton.cdiv(batch * group, 32), arguments | sizes | dict(num_warps=1) | pdl_options(pdl)

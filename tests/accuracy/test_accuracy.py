@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.tiers.configs import TritonConfig
+from dispatch.ops.factor import within
+from dispatch.tiers.configs import IN_SHARED_WARPS, TritonConfig
 from tests.support import (
     DEVICE,
     GPU,
@@ -51,7 +52,7 @@ def assert_tiers_agree(A):
 @DTYPES
 @pytest.mark.parametrize("n", range(1, 67))
 def test_every_small_order(n, dtype):
-    largest = {"one_a_lane": 8, "eight_q4": 16, "four_q4": 32, "two_q4_64": 64 if dtype == torch.float32 else 0}
+    largest = {"one_a_lane": 8 if dtype == torch.float32 else 4, "eight_q4": 16, "four_q4": 32}
     expected = next((kernel for kernel in largest if n <= largest[kernel]), "one_q4_128")
     assert assert_tiers_agree(well_conditioned(5 if GPU else 1, n, dtype)) == [expected]
 
@@ -139,10 +140,19 @@ def test_portable_update_with_wide_tiles(n):
     factor("triton", spd("rbf", 1, n), TritonConfig(fewest_tiles=1, largest_tile=64))
 
 
+@pytest.mark.parametrize("upper", [False, True])
+def test_float64_in_one_lane_takes_sizes_and_either_triangle(upper):
+    """It ends at n = 4, which is too small for the tests of every route."""
+    route, sizes = Route("gluon", "one_a_lane", 4, torch.float64), torch.arange(5, device=DEVICE)
+    A, inside = route.spd(batch=5), within(sizes, 4)
+    L, info = route.factor(A.where(inside, torch.nan), sizes=sizes, upper=upper)
+    assert_factor(A.where(inside, torch.eye(4, device=DEVICE)), L.mT if upper else L, info)
+
+
 @pytest.mark.parametrize("batch", [1, 2, 3, 4, 5, 7])
-@pytest.mark.parametrize("n", [7, 40, 130])
+@pytest.mark.parametrize("n", [7, 44, 130])
 def test_partly_filled_warps_and_cohorts(batch, n):
-    factor("gluon", spd("wishart", batch, n), narrow())
+    factor("gluon", spd("wishart", batch, n), IN_SHARED_WARPS if n == 44 else narrow())
 
 
 @each(KERNEL_ROUTES, always=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.tiers.configs import GluonConfig, SolveConfig, TritonConfig
+from dispatch.tiers.configs import IN_SHARED_WARPS, IN_WARPS, GluonConfig, SolveConfig, TritonConfig
 from tests.support import (
     DEVICE,
     IN_TILES,
@@ -53,7 +53,8 @@ def test_hard_families(route):
 @each(
     [
         Route("gluon", "four_q4", 32, label="whole"),
-        Route("gluon", "two_q4_64", 64, label="whole"),
+        Route("gluon", "two_q4_64", 64, config=IN_SHARED_WARPS, label="whole"),
+        Route("gluon", "one_a_warp", 144, config=IN_WARPS, label="whole"),
         Route("gluon", "one_q4_128", 128, label="whole"),
         Route("gluon", "ryuko_panel", 160, label="whole"),
         Route("gluon", "hopper_panel", 256, config=in_blocks(), label="whole"),

@@ -238,6 +238,12 @@ def fma(a, b, c):
     return value((a.astype(wide) * b + c).astype(a.dtype))
 
 
+def dot_fma(a, b, total):
+    for k in range(len(b)):
+        total = fma(a[:, k, None], b[k], total)
+    return total
+
+
 def where(condition, a, b):
     if isinstance(a, Pointer):
         return Pointer(a.memory, np.where(condition, a.offsets, b.offsets))
@@ -305,6 +311,7 @@ OPERATIONS = {
     "where": where,
     "div_rn": lifted(np.divide),
     "fma": fma,
+    "dot_fma": dot_fma,
     "log": lifted(np.log),
     "sum": lifted(np.sum),
     "sqrt": lifted(np.sqrt),

@@ -13,7 +13,8 @@ from dispatch.runtime.compiler import variant_of
 from dispatch.tiers.configs import GluonConfig, default_config
 from tests.support import architectures, python
 
-EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_q4_128", "prepare", "ryuko_panel", "split_update"}
+EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_a_warp", "one_q4_128"}
+EITHER_DTYPE |= {"prepare", "ryuko_panel", "split_update"}
 HOPPER = {"hopper_panel", "hopper_update"}
 PORTABLE = {"factor_block", "factor_column", "dot_update"}
 SOLVES = {"solve_q4", "clear_flags", "vector_solve", "tile_solve", "tile_gradient", "tile_product"}
@@ -42,7 +43,8 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
     assert names(gluon, "float32") - borrowed == (single and single | SOLVES | products)
     assert names(gluon, "float64") == (expected and expected | SOLVES - {"clear_flags"})  # which has no dtype
-    ragged = expected and expected - {"eight_q4"} | GAUSSIAN  # `eight_q4` and `two_q4_64` share `four_q4`'s body
+    # `eight_q4` and `two_q4_64` share `four_q4`'s body. `test_other_layouts_compile` has the ragged `one_a_warp`.
+    ragged = expected and expected - {"eight_q4", "one_a_warp"} | GAUSSIAN
     assert names(gluon, "float32", ragged=True) == ragged | single & HOPPER | borrowed
     assert names(gluon, "float64", ragged=True) == ragged
     assert names(triton, "float64") == PORTABLE | PORTABLE_SOLVES
@@ -66,12 +68,12 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
 
 @pytest.mark.slow
 def test_the_reported_registers_are_those_that_the_assembler_was_allowed():
-    """A lane that holds a triangle of 28 doubles needs 56 registers for that alone."""
+    """A lane that holds a triangle of 36 floats needs 36 registers for that alone."""
     code = """
 import json
 from dispatch.runtime import capabilities, compiler
 from tests.runtime.test_compilation import samples_for, torch, variants_of
-(free,) = variants_of(samples_for([(5, 7)], dtype=torch.float64))
+(free,) = variants_of(samples_for([(5, 8)]))
 capped = free._replace(options=(*free.options, ("maxnreg", 32)))
 compiled = [compiler.compile_variant(each, capabilities.of_arch("sm_90")) for each in (free, capped)]
 print(json.dumps([compiler.resources_of(each) for each in compiled]))
@@ -79,7 +81,7 @@ print(json.dumps([compiler.resources_of(each) for each in compiled]))
     result = python("-c", code)
     assert result.returncode == 0, result.stderr
     free, capped = json.loads(result.stdout)
-    assert (free["registers"] >= 56, free["spilled_bytes"]) == (True, 0)
+    assert (free["registers"] >= 36, free["spilled_bytes"]) == (True, 0)
     assert (capped["registers"], capped["spilled_bytes"] > 0) == (32, True)
 
 
@@ -127,11 +129,11 @@ def samples_for(shapes, tier="gluon", dtype=torch.float32, upper=False):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batch", [1, 3, 10, 24, 100, 200, 512])
+@pytest.mark.parametrize("batch", [1, 3, 10, 24, 100, 200, 512, 4096])
 @pytest.mark.parametrize("upper", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_growing_order_compiles_at_most_twenty_kernels(batch, upper, dtype):
-    assert len(variants_of(samples_for(((batch, n) for n in range(1, 1101)), dtype=dtype, upper=upper))) <= 20
+def test_a_growing_order_compiles_at_most_26_kernels(batch, upper, dtype):
+    assert len(variants_of(samples_for(((batch, n) for n in range(1, 1101)), dtype=dtype, upper=upper))) <= 26
 
 
 @pytest.mark.parametrize("op, options", [("solve", ("solve",)), ("cholesky_solve", (False,))])

@@ -16,11 +16,10 @@ from dispatch.ops.factor import plain_factor
 from dispatch.runtime import capabilities
 from tests.support import python
 
-SHAPES = [(4096, 8), (4096, 16), (4096, 32), (1024, 64), (2000, 128), (64, 256), (1, 16384)]
+SHAPES = [(4096, 8), (4096, 16), (4096, 32), (4096, 64), (2048, 65), (2048, 72), (100, 128), (64, 256), (1, 16384)]
 RELEASES = ("3.6", "3.9")
 # The most bytes that a thread spills, on each of those releases. Any other kernel spills nothing.
 SPILLS = {
-    "one_q4_128 float32": (40, 48),
     "ryuko_panel float32": (16, 40),
     "hopper_panel float32": (0, 8),
     "hopper_product float32": (96, 104),

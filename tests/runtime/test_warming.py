@@ -169,7 +169,7 @@ def plain_calls():
 
 
 def a_strided_matrix():
-    dispatch.cholesky(torch.empty(5, 40, 80)[..., ::2])
+    dispatch.cholesky(torch.empty(2000, 48, 96)[..., ::2])
 
 
 WARM = the_jobs, the_likelihoods, the_examples, plain_calls, factor_gradients, solve_gradients, triangle_gradients
@@ -195,4 +195,4 @@ def test_a_layout_that_is_not_warmed_is_noticed(found):
 
 
 def test_warming_stays_affordable(found):
-    assert found["warmed"] <= 1000
+    assert found["warmed"] <= 1100
