@@ -115,7 +115,7 @@ class SolveBackward(Op):
         return (Q, P.mT) if upper else (P, Q.mT)
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
-        yield Sample("gluon", self.plain(5, 96, 1, dtype, where, False, True, False))
+        yield Sample("triton", self.plain(5, 12, 1, dtype, where, False, True, False))
 
 
 SOLVE_TRIANGULAR, SOLVE_BACKWARD = SolveTriangular(), SolveBackward()
