@@ -22,6 +22,7 @@ from dispatch.tiers.configs import (
     EVERY_VARIANT,
     IN_SHARED_WARPS,
     IN_WARPS,
+    Batches,
     GluonConfig,
     SolveConfig,
     TritonConfig,
@@ -124,6 +125,9 @@ def lowered_precision():
         torch.set_float32_matmul_precision(previous)
 
 
+FOR_FEW_MATRICES = "one_q4_128", "ryuko_panel"  # up to n = 144, a large batch would leave them
+
+
 @dataclass(frozen=True)
 class Route:
     """An order, with partial tiles, at which a tier reaches `kernel`."""
@@ -142,7 +146,8 @@ class Route:
     def running(self):
         if self.kernel.startswith("hopper") and SM != 90:
             pytest.skip(f"{self.kernel} is for sm_90")
-        with running(self.tier, self.config) as records, with_configs(EVERY_VARIANT):
+        at_any_batch = [Batches(a_cta_each=1 << 40, a_warp_each=1 << 40)] * (self.kernel in FOR_FEW_MATRICES)
+        with running(self.tier, self.config) as records, with_configs(EVERY_VARIANT, *at_any_batch):
             yield records
         self.assert_ran(records)
 

@@ -104,6 +104,7 @@ def with_condition(condition, n, dtype):
     "dtype, condition, scale", [(F64, 1e12, 1), (F32, 2e6, 1), (F64, 10, 1e100), (F64, 10, 1e-100)]
 )
 def test_a_factor_that_breaks_down_falls_back(tier, n, dtype, condition, scale):
+    n = 141 if dtype == F32 else n  # a smaller portable factor has no reduced update that could spoil it
     A = torch.stack([spd("wishart", 1, n, dtype)[0], scale * with_condition(condition, n, dtype)])
     B = normal(2, n, 1, dtype=dtype)
     X, details = solved(tier, A, B)

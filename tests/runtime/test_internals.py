@@ -25,7 +25,8 @@ def test_the_library_works_without_each_name():
     looked_up = re.findall(r'lookup\(\s*"([\w.]+)"', Path(internals.__file__).read_text())
     names = sorted({*looked_up, "torch.autograd.forward_ad._current_level"} - FOR_GPUS)
     assert {"torch._C._has_storage", "torch.Tensor.const_data_ptr"} < {*names}
-    result = python("-m", "tests.harness.without_a_name", *names, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    on_one_cpu = dict(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TRITON_INTERPRET="1")
+    result = python("-m", "tests.harness.without_a_name", *names, **on_one_cpu)
     assert result.stdout.split() == names, result.stderr
 
 

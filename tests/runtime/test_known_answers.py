@@ -211,7 +211,8 @@ def assert_costs_the_gluon_tier(A, checks):
     assert sum("wrong answer" in str(warning.message) for warning in caught) == 1
     with pytest.raises(dispatch.TierUnavailable, match="minus_product in float32 .* wrong answer"):
         dispatch.cholesky(A, tier="gluon")
-    assert [kind.function for kind in checks] == ["minus_product", "dot"]
+    assert [*dict.fromkeys(kind.function for kind in checks)] == ["minus_product", "dot"]
+    assert len({*checks}) == len(checks)  # none is checked twice
 
 
 @needs_interpreter
