@@ -37,6 +37,12 @@ from triton_kernels.cholesky.strips import factor_strip, move_up, side_by_side, 
 
 
 @triton.jit
+def as_mask(condition: tl.tensor) -> tl.tensor:
+    """Emits no instruction. Triton's interpreter broadcasts a scalar comparison as an integer, which 3.9's refuses."""
+    return tl.where(condition, True, False)
+
+
+@triton.jit
 def minus_panel(
     a11: tl.tensor, a21: tl.tensor, across: tl.tensor, down: tl.tensor, PACKED: tl.tensor, member: tl.tensor,
     n: tl.tensor, columns: tl.tensor, rows: tl.tensor, start: tl.tensor, stop: tl.tensor,
@@ -90,19 +96,19 @@ def factor_column(
     # Every load is issued before the first is used, so that the program waits for memory once.
     pending = PENDING + member.to(tl.int64) * (WIDTH * WIDTH)
     moves = (place == 0) & (j > 0) & (below > 0)
-    l00 = tl.load(pending + offsets_of(index), moves)
+    l00 = tl.load(pending + offsets_of(index), as_mask(moves))
     a11 = load_tile(SOURCE, source, member, size, columns, columns)
     a21 = load_tile(SOURCE, source, member, size, rows, columns)
     if PACKED is not None:  # the first launch chooses the scales, before A's diagonal is overwritten
         own, scales = tl.minimum(top, (j + below) * WIDTH) + index, scales_of(SCALES, member, n)
-        diagonal = tl.load(pointers(SOURCE, source, member, rows, rows), (rows < size) & (j == 0), other=1.0)
-        across, down = tl.load(scales + columns, j > 0, other=1.0), tl.load(scales + own, j > 0)
+        diagonal = tl.load(pointers(SOURCE, source, member, rows, rows), (rows < size) & as_mask(j == 0), other=1.0)
+        across, down = tl.load(scales + columns, as_mask(j > 0), other=1.0), tl.load(scales + own, as_mask(j > 0))
         down = tl.where(j == 0, scale_for(diagonal), down)
     if moves:
         store_tile(FACTOR, factor, member, n, columns - WIDTH, columns - WIDTH, l00)
         tl.debug_barrier()  # every lane has read it before any overwrites it
     if PACKED is not None:
-        tl.store(scales + rows, down, j == 0)
+        tl.store(scales + rows, down, as_mask(j == 0))
         a11, a21 = minus_panel(a11, a21, across, down, PACKED, member, n, columns, own, start, j)
 
     tops, bottoms, pivots = strips_of(a11), strips_of(a21), tl.zeros([WIDTH], a11.dtype)
@@ -113,7 +119,7 @@ def factor_column(
             l2 = tl.where(rows[:, None] < size, l2, 0.0)
         store_tile(FACTOR, factor, member, n, rows, j * WIDTH + strip, l2)
         if PACKED is not None:
-            store_parts(parts_of(PACKED, member, n, j), rows, strip, l2 * down[:, None], below > 0)
+            store_parts(parts_of(PACKED, member, n, j), rows, strip, l2 * down[:, None], as_mask(below > 0))
         tops, bottoms = move_up(tops, bottoms, l11, l21, left)
         if place == 0:
             l1 = lower_triangle(side_by_side(l11), pivots, strip, SIZES, size - j * WIDTH)
