@@ -152,7 +152,8 @@ class Route:
         self.assert_ran(records)
 
     def assert_ran(self, records):
-        assert all(self.kernel in {kernel.name for kernel in record.kernels} for record in records)
+        home = "triton" if self.kernel == "packed_update" else self.tier  # which the Gluon tier borrows
+        assert all((self.kernel, home) in record.kernels for record in records)
 
     def factor(self, A, **options):
         with self.running():
