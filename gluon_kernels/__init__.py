@@ -19,13 +19,13 @@ Read in this order. Each group brings in a few shared parts, and then the kernel
     1. Small matrices    tile/      registers, strided, ragged, roots, pivots
                          sync/      dependent_launch
                          factor/    lane_local, warp_local
-    2. Tensor cores      tile/      products, float64_mma, long_sums, cta_pivots
+    2. Tensor cores      tile/      products, float64_mma, long_sums, shared_triangle, cta_pivots
                          factor/    warp_tiled, scales, cta_local
     3. Large matrices    sync/      schedule, mailbox, ring
                          factor/    packed, quantized, prepare, ryuko_panel, steps, update_tiles, split_update
     4. Solves            tile/      substitution, fetch
-                         solve/     warp_solve, warp_gaussian, chains, vector_solve, tile_solve, tile_gradient,
-                                    tile_product
+                         solve/     held_factor, warp_solve, warp_gaussian, chains, vector_solve, tile_solve,
+                                    tile_gradient, tile_product
     5. Hopper            hopper/    warpgroup, hopper_update, panel_block, hopper_panel, hopper_product,
                                     hopper_sheet_product
 """

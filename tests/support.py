@@ -196,6 +196,7 @@ KERNEL_ROUTES = [
     Route("gluon", "one_q4_128", 100, torch.float64),
     Route("gluon", "ryuko_panel", 132, torch.float64),
     Route("gluon", "split_update", 260, torch.float64, config=narrow()),
+    Route("gluon", "split_update", 292, torch.float64, config=narrow(tall_depth=1), label="tall"),
     Route("triton", "factor_block", 12),
     Route("triton", "factor_block", 12, torch.float64),
     Route("triton", "packed_update", 132, config=TritonConfig()),
@@ -279,6 +280,7 @@ TRIANGULAR_ROUTES = [
 FUSED_ROUTES = [
     *in_both_dtypes("gluon", "solve_q4", 11, 1, label="11"),
     *in_both_dtypes("gluon", "solve_q4", 28, 6, label="28"),
+    *in_both_dtypes("gluon", "solve_q4", 35, 1, label="35"),
     *in_both_dtypes("gluon", "solve_q4", 60, 2, label="60"),
     *in_both_dtypes("gluon", "tiny_solve", 7, 5, label="fused"),
     *in_both_dtypes("triton", "eliminate", 13, 1, label="13"),

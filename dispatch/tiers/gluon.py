@@ -4,7 +4,7 @@ The tables at the end choose the kernels, so another architecture is one more ro
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -81,7 +81,7 @@ class Gluon(Portable):
 
     def product(self, A: Tensor, B: Tensor, C: Tensor, scale: float, part: str, upper: bool) -> Launch:
         # A triangle leaves large tiles of very unequal depth, so it has to be much larger to gain from them.
-        if not self._is_large(C, A.shape[-1] // (2 * C.element_size() if upper else 1)):
+        if not self._is_large(C, A.shape[-1] // (8 if upper else 1)):
             return super().product(A, B, C, scale, part, upper)
         product = Product(None, C, A, B, scale, part, upper_a=upper)
         return first_fit(PRODUCTS, self, product)(self, product)
@@ -166,7 +166,7 @@ class Factorization:
 
     def blocked(self, is_panel: Callable[..., bool], panel: Callable[..., Any], mailed: bool) -> Iterator[Launch]:
         def update(source: Tensor, finished: slice, columns: slice) -> Launch:
-            return first_fit(UPDATES, self, width(finished))(self.reading(source), self.scratch, finished, columns)
+            return first_fit(UPDATES, self, width(finished))(self, self.reading(source), finished, columns)
 
         yield launch_prepare(self.operands, self.scratch, self.pdl, mailed=mailed)
         yield from factor_blocked(self.operands.source, self.operands.factor, is_panel, panel, update)
@@ -226,20 +226,24 @@ class Factorization:
     def suits_hopper_update(self, depth: int) -> bool:
         return self.device.has_warpgroup_mma(self.dtype) and depth >= self.config.hopper_depth
 
-    def suits_tall_update(self, depth: int) -> bool:
-        return self.suits_hopper_update(depth) and depth >= self.config.tall_depth
+    def by_hopper_update(self, operands: Operands, finished: slice, columns: slice) -> Launch:
+        height = 256 if width(finished) >= self.config.tall_depth else 128
+        return launch_hopper_update(operands, self.scratch, finished, columns, height=height)
+
+    def by_split_update(self, operands: Operands, finished: slice, columns: slice) -> Launch:
+        tall = width(finished) >= self.config.tall_depth
+        return launch_split_update(operands, self.scratch, finished, columns, self.pdl, tall)
 
     def suits_portable_update(self, depth: int) -> bool:
         is_split = self.dtype == torch.float32 and self.precision == "full"
         return is_split and self.pdl and depth >= self.config.portable_depth and not self.device.wastes_tensor_memory
 
-
-def launch_portable_update(operands: Operands, scratch: Scratch, finished: slice, columns: slice, pdl: bool) -> Launch:
-    """Both tiers' packed copies have one form."""
-    assert scratch.SCALES is not None
-    source, factor, _, sizes = operands
-    packed = Packed(scratch.PACKED, scratch.SCALES)
-    return launch_packed_update(source, factor, sizes, packed, finished, columns, 128, "full", pdl)
+    def by_portable_update(self, operands: Operands, finished: slice, columns: slice) -> Launch:
+        """Both tiers' packed copies have one form."""
+        assert self.scratch.SCALES is not None
+        source, factor, _, sizes = operands
+        packed = Packed(self.scratch.PACKED, self.scratch.SCALES)
+        return launch_packed_update(source, factor, sizes, packed, finished, columns, 128, "full", self.pdl)
 
 
 # A small matrix stays in one lane, warp or CTA. A larger one is cut into panels.
@@ -253,11 +257,9 @@ METHODS: Table = [
 ]
 # Between the panels, by the number of columns that are subtracted.
 UPDATES: Table = [
-    (Factorization.suits_portable_update, partial(launch_portable_update, pdl=True)),
-    (Factorization.suits_tall_update, partial(launch_hopper_update, height=256)),
-    (Factorization.suits_hopper_update, partial(launch_hopper_update, height=128)),
-    (lambda job, depth: job.pdl, partial(launch_split_update, pdl=True)),
-    (otherwise, partial(launch_split_update, pdl=False)),
+    (Factorization.suits_portable_update, Factorization.by_portable_update),
+    (Factorization.suits_hopper_update, Factorization.by_hopper_update),
+    (otherwise, Factorization.by_split_update),
 ]
 TRIANGLES: Table = [
     (Gluon._in_lanes, Gluon._by_lanes),

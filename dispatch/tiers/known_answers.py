@@ -70,21 +70,35 @@ def of_dot(given: Arguments, result: str, form: str | None = None) -> Kind:
     return Kind("dot", given[result].dtype, form or given["ARITHMETIC"], (min(given["num_warps"], 4), 1))
 
 
+def warps_for(width: int, given: Arguments) -> tuple[int, int]:
+    """In a large tile each warp has 32 columns."""
+    return given["num_warps"] * 32 // width, width // 32
+
+
+def of_held_factor(given: Arguments) -> list[Kind]:
+    return [IN_ONE_WARP] if given["GROUP"] == 32 else []
+
+
+def of_split_update(given: Arguments) -> list[Kind]:
+    return [Kind("minus_product", given["FACTOR"].dtype, given["PRECISION"], warps_for(given["WIDTH"], given))]
+
+
 IN_ONE_WARP = Kind("unscaled_product", torch.float64, "full", (1, 1))
 # Every kernel that multiplies on tensor cores, and the kinds that a launch of it uses.
 KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
     "one_q4_128": lambda given: [of_packed(given, (given["num_warps"], 1))],
     "one_a_warp": lambda given: [IN_ONE_WARP] if given["FACTOR"].dtype == torch.float64 else [],
     "ryuko_panel": lambda given: [of_packed(given, (1, 1))],
-    "split_update": lambda given: [Kind("minus_product", given["FACTOR"].dtype, given["PRECISION"], (2, 4))],
+    "split_update": of_split_update,
     "hopper_panel": lambda given: [of_packed(given, (4, 1)), of_warpgroup(given["PRECISION"])],
     "hopper_update": lambda given: [of_warpgroup(given["PRECISION"])],
     "hopper_product": lambda given: [of_warpgroup("tf32")],
     "hopper_sheet_product": lambda given: [of_warpgroup("full")],
     "sheet_product": lambda given: [Kind("dot", torch.float32, "fp16")],
+    **dict.fromkeys(("solve_q4", "gaussian_q4", "gaussian_gradient_q4"), of_held_factor),
     "tile_solve": lambda given: [Kind("unscaled_product", given["X"].dtype, "full", (1, 1))],
     "tile_gradient": lambda given: [Kind("unscaled_product", given["GA"].dtype, "full", (1, 1))],
-    "tile_product": lambda given: [Kind("unscaled_product", given["C"].dtype, "full", (2, 4))],
+    "tile_product": lambda given: [Kind("unscaled_product", given["C"].dtype, "full", warps_for(given["SIZE"], given))],
     "factor_column": lambda given: [] if given["PACKED"] is None else [of_dot(given, "FACTOR", "split fp16")],
     "packed_update": lambda given: [of_dot(given, "FACTOR", "split fp16" if given["PRECISION"] == "full" else "fp16")],
     "dot_update": lambda given: [of_dot(given, "C")],

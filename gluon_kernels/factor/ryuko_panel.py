@@ -15,7 +15,7 @@ come through a `mailbox`, and the others from the `packed` copy. Warps exchange 
 each reads just the part of A that it will overwrite, so the factor may replace the source.
 
 In float32 the tiles are those of S A S (see `scales`) until they are stored. In float64 each sum starts from zero and
-A is added last (see `minus_product`), and A[i,i] is kept in shared memory.
+A is added just before the last step (see `minus_product`), and A[i,i] is kept in shared memory.
 """
 
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from gluon_kernels.compat import reinterpret
 from gluon_kernels.factor.packed import packed_rows, prefetch_parts, store_packed
 from gluon_kernels.factor.prepare import PanelScratch, Scratch
 from gluon_kernels.factor.quantized import store_quantized, with_diagonal_shift
@@ -99,13 +100,45 @@ def start_diagonal(SOURCE: gl.tensor, source: Strides, task: Task, scratch: Pane
 
 
 @gluon.jit
+def subtract_from(part: gl.shared_memory_descriptor, left: gl.tuple, right: gl.tuple) -> None:
+    """part := part - left rightᵀ in float64. The part may hold A, so the product is summed from zero by itself."""
+    MMA: gl.constexpr = mma_layout(gl.float64, 1, 1)
+    product = minus_product(gl.full(part.shape, 0, gl.float64, MMA), left, right)
+    part.store(part.load(MMA) + product)
+
+
+@gluon.jit
 def minus_square(a_ii: gl.base_value, l_ik: gl.tuple) -> gl.base_value:
-    """A[i,i] - L[i,k] L[i,k]ᵀ"""
+    """A[i,i] - L[i,k] L[i,k]ᵀ. float64's products are slow enough to leave out the quarter above the diagonal."""
     if a_ii.dtype == gl.float64:
-        a_ii.store(minus_product(a_ii.load(mma_layout(gl.float64, 1, 1)), l_ik, l_ik))
+        HALF: gl.constexpr = TILE // 2
+        upper, lower = [part.slice(0, HALF) for part in l_ik], [part.slice(HALF, HALF) for part in l_ik]
+        subtract_from(a_ii.slice(0, HALF, 1), l_ik, upper)
+        subtract_from(a_ii.slice(HALF, HALF).slice(HALF, HALF, 1), lower, lower)
         return a_ii
     else:
         return minus_product(a_ii, l_ik, l_ik)
+
+
+@gluon.jit
+def idle_stage(ring: gl.shared_memory_descriptor, task: Task) -> gl.shared_memory_descriptor:
+    """Room for a float64 tile, in the stage that the last step does not use."""
+    return reinterpret(ring, gl.float64, [4, TILE, TILE], swizzled(gl.float64, False)).index(task.j % 2 * 2)
+
+
+@gluon.jit
+def add_given(
+    SOURCE: gl.tensor, source: Strides, total: gl.tensor, a_ii: gl.shared_memory_descriptor,
+    ring: gl.shared_memory_descriptor, task: Task, scratch: PanelScratch,
+) -> None:  # fmt: skip
+    """Add A to both float64 sums, and set that of tile (i, j) aside, so that the last step starts from zero.
+
+    This comes before the last step, which has to wait anyway. After it, the loads would hold up the pivots.
+    """
+    idle_stage(ring, task).store(total + load_tile(SOURCE, source, task, scratch, task.j))
+    if task.owns_diagonal:
+        given = load_tile(SOURCE, source, task, scratch, task.i)
+        a_ii.store(a_ii.load(given.type.layout) + given)
 
 
 @gluon.jit
@@ -121,14 +154,22 @@ def prefetch_step(
 
 
 @gluon.jit
-def minus_earlier_columns(
-    a_ij: gl.tensor, a_ii: gl.base_value, task: Task, scratch: PanelScratch, PARTS: gl.constexpr
+def update(
+    SOURCE: gl.tensor, source: Strides, a_ii: gl.base_value, task: Task, scratch: PanelScratch, PARTS: gl.constexpr
 ) -> gl.tuple:
-    """The loop over k, with a ring of two stages. Step k + 1 is prefetched if its tiles are published already."""
+    """A[i,j] - Σ L[i,k] L[j,k]ᵀ  and  A[i,i] - Σ L[i,k] L[i,k]ᵀ
+
+    The loop over k has a ring of two stages. Step k + 1 is prefetched if its tiles are published already.
+    """
     i, j = task.i, task.j
+    WIDE: gl.constexpr = a_ii.dtype == gl.float64
+    MMA: gl.constexpr = mma_layout(a_ii.dtype, 1, 1)
+    a_ij = gl.zeros([TILE, TILE], gl.float64, MMA) if WIDE else load_tile(SOURCE, source, task, scratch, j)
     ring = new_parts(a_ij.dtype, 4 * PARTS, TILE)
+    if WIDE and j == task.first:  # there are no steps
+        add_given(SOURCE, source, a_ij, a_ii, ring, task, scratch)
     published, prefetched = task.first, task.first  # the first step that is not yet published, or prefetched
-    IN_RUNS: gl.constexpr = a_ij.dtype == gl.float32 and PARTS == 2
+    IN_RUNS: gl.constexpr = not WIDE and PARTS == 2
     if IN_RUNS:  # see `long_sums`. The runs end before the last step, which the pivots wait for
         leading_ij, leading_ii = new_leading((a_ij, a_ii), gl.float16)
         runs, due = plan_runs(task.n, task.first, j, 1)
@@ -140,6 +181,9 @@ def minus_earlier_columns(
 
         l_ik, l_jk = stage_of(ring, k, PARTS)
         if k == j - 1:
+            if WIDE:
+                add_given(SOURCE, source, a_ij, a_ii, ring, task, scratch)
+                a_ij = gl.zeros_like(a_ij)
             box = tile_mailbox(scratch.MAIL, task.member, task.n, j, k)
             split_into(l_jk, receive(box, a_ij.dtype, WHOLE_TILE, i - j))
         if published <= k:
@@ -154,24 +198,9 @@ def minus_earlier_columns(
         a_ij = minus_product(a_ij, l_ik, l_jk)
         if task.owns_diagonal:
             a_ii = minus_square(a_ii, l_ik)
+    if WIDE:
+        a_ij += idle_stage(ring, task).load(MMA)
     return a_ij, a_ii
-
-
-@gluon.jit
-def update(
-    SOURCE: gl.tensor, source: Strides, a_ii: gl.base_value, task: Task, scratch: PanelScratch, PARTS: gl.constexpr
-) -> gl.tuple:
-    """A[i,j] - Σ L[i,k] L[j,k]ᵀ  and  A[i,i] - Σ L[i,k] L[i,k]ᵀ"""
-    if a_ii.dtype == gl.float32:
-        return minus_earlier_columns(load_tile(SOURCE, source, task, scratch, task.j), a_ii, task, scratch, PARTS)
-    else:  # A is added last, and so is loaded while L[j,j] is still being factored
-        MMA: gl.constexpr = mma_layout(gl.float64, 1, 1)
-        a_ij, a_ii = minus_earlier_columns(gl.zeros([TILE, TILE], gl.float64, MMA), a_ii, task, scratch, PARTS)
-        a_ij += load_tile(SOURCE, source, task, scratch, task.j)
-        if task.owns_diagonal:
-            given = load_tile(SOURCE, source, task, scratch, task.i)
-            a_ii.store(a_ii.load(MMA) + given)
-        return a_ij, a_ii
 
 
 @gluon.jit
@@ -201,18 +230,6 @@ def publish_tile(parts: gl.tuple, task: Task, scratch: PanelScratch, PRECISION: 
 def has_readers(task: Task) -> gl.tensor:
     """Nobody waits for the tiles of the last tile row."""
     return task.i + 1 < gl.cdiv(task.n, TILE)
-
-
-@gluon.jit
-def minus_last_square(a_ii: gl.base_value, l_ij: gl.tuple) -> gl.base_value:
-    """A[i,i] - L[i,j] L[i,j]ᵀ. In float64 the tile holds A by now, so the product is summed from zero by itself."""
-    if a_ii.dtype == gl.float64:
-        MMA: gl.constexpr = mma_layout(gl.float64, 1, 1)
-        square = minus_product(gl.zeros([TILE, TILE], gl.float64, MMA), l_ij, l_ij)
-        a_ii.store(a_ii.load(MMA) + square)
-        return a_ii
-    else:
-        return minus_product(a_ii, l_ij, l_ij)
 
 
 @gluon.jit
@@ -306,7 +323,7 @@ def ryuko_panel(
         if owns_diagonal:
             if has_readers(task):
                 post(tile_mailbox(MAIL, member, n, i, j), l_ij)
-            a_ii = minus_last_square(a_ii, parts)
+            a_ii = minus_square(a_ii, parts)
         else:
             publish_tile(parts, task, scratch, PRECISION)
 

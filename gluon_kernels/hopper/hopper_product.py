@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 
 from gluon_kernels.hopper.warpgroup import SUBTILE, warpgroup_product, wgmma_layout
 from gluon_kernels.launch import Launch
-from gluon_kernels.solve.tile_product import SIZE, UNSPECIALISED, Extents, Product, Task, find_task, store_part
+from gluon_kernels.solve.tile_product import UNSPECIALISED, Extents, Product, Task, find_task, store_part
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
 from gluon_kernels.sync.ring import (
     Ring,
@@ -29,6 +29,7 @@ from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, split_tf32
 from gluon_kernels.tile.strided import Strides, indices, offsets, whole_vectors
 
+SIZE = gl.constexpr(128)
 STAGES = gl.constexpr(2)  # a third is slower, and racecheck cannot follow a stage from one producer to the other
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = gl.constexpr(104), gl.constexpr(152)
 
@@ -97,7 +98,7 @@ def hopper_product(
     extents: Extents, SCALE: gl.constexpr, PART: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_launch(PDL)
-    task = find_task(extents)
+    task = find_task(extents, SIZE)
     if PART == "whole" or task.left <= task.top:
         buffers = gl.allocate_shared_memory(gl.float32, [4 * STAGES, SIZE, TILE], gl.NVMMASharedLayout(128, 32))
         ring = Ring(buffers, ready=new_barriers(STAGES, 1), empty=new_barriers(STAGES, 2))
@@ -114,4 +115,4 @@ def hopper_product(
 
 
 def launch_hopper_product(product: Product) -> Launch:
-    return hopper_product, product.programs, product.arguments() | pdl_options(True) | dict(num_warps=4)
+    return hopper_product, product.programs(SIZE.value), product.arguments() | pdl_options(True) | dict(num_warps=4)

@@ -15,16 +15,13 @@ from triton.experimental.gluon import language as gl
 from gluon_kernels.factor.update_tiles import in_bands
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
-from gluon_kernels.sync.ring import (
-    prefetching_loop,
-)
+from gluon_kernels.sync.ring import prefetching_loop
 from gluon_kernels.tile.fetch import prefetch_tile
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.products import TILE, mma_layout, operand_layout, unscaled_product
 from gluon_kernels.tile.strided import Strides, entries, indices, strides_of
 
-SIZE = gl.constexpr(128)
-STAGES = gl.constexpr(3)  # 96 KiB, which every GPU from sm_80 on has
+STAGES = gl.constexpr(3)  # at most 96 KiB, which every GPU from sm_80 on has
 UNSPECIALISED = ["SOURCE", "source", "C", "c", "a", "b", "extents"]
 
 
@@ -62,10 +59,9 @@ class Product(NamedTuple):
     upper_a: bool = False
     upper_b: bool = False
 
-    @property
-    def programs(self) -> int:
+    def programs(self, size: int) -> int:
         batch, height, width = self.C.shape
-        return batch * triton.cdiv(height, SIZE.value) * triton.cdiv(width, SIZE.value)
+        return batch * triton.cdiv(height, size) * triton.cdiv(width, size)
 
     def arguments(self) -> dict[str, Any]:
         """By the names that the kernels give them. B comes transposed, so that k is the last axis of both operands."""
@@ -77,7 +73,7 @@ class Product(NamedTuple):
 
 
 @gluon.jit
-def find_task(extents: Extents) -> Task:
+def find_task(extents: Extents, SIZE: gl.constexpr) -> Task:
     member, i, j = in_bands(gl.cdiv(extents.height, SIZE), gl.cdiv(extents.width, SIZE))
     j = gl.where(extents.upper_b != 0, gl.cdiv(extents.width, SIZE) - 1 - j, j)  # the longest sums start first
     end = gl.where(extents.upper_b != 0, gl.minimum(extents.depth, (j + 1) * SIZE), extents.depth)
@@ -91,7 +87,7 @@ def store_part(
 ) -> None:  # fmt: skip
     """The epilogue, for the CTA's tile from its row `first` on."""
     layout: gl.constexpr = tile.type.layout
-    rows, columns = indices(tile.shape[0], SIZE, layout)
+    rows, columns = indices(tile.shape[0], tile.shape[1], layout)
     rows, columns = task.top + first + rows, task.left + columns
     inside = (rows < task.height) & (columns < task.width)
     if SOURCE is not None:
@@ -133,16 +129,16 @@ def multiply_step(
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def tile_product(
     SOURCE: gl.tensor, source: gl.tuple, C: gl.tensor, c: gl.tuple, A: gl.tensor, a: Strides, B: gl.tensor, b: Strides,
-    extents: Extents, SCALE: gl.constexpr, PART: gl.constexpr, PDL: gl.constexpr,
+    extents: Extents, SCALE: gl.constexpr, PART: gl.constexpr, SIZE: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_launch(PDL)
     dtype: gl.constexpr = A.dtype.element_ty
     DEPTH: gl.constexpr = TILE // 2 if dtype == gl.float64 else TILE
-    task = find_task(extents)
+    task = find_task(extents, SIZE)
     if PART == "whole" or task.left <= task.top:
         a_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, a.lines_are_columns))
         b_ring = gl.allocate_shared_memory(dtype, [STAGES, SIZE, DEPTH], operand_layout(dtype, b.lines_are_columns))
-        total = gl.zeros([SIZE, SIZE], dtype, mma_layout(dtype, 2, 4))
+        total = gl.zeros([SIZE, SIZE], dtype, mma_layout(dtype, 2, SIZE // TILE))
         steps = gl.cdiv(task.end - task.begin, DEPTH)
         total = prefetching_loop(
             total, 0, steps, STAGES,
@@ -153,4 +149,6 @@ def tile_product(
 
 
 def launch_tile_product(product: Product, pdl: bool) -> Launch:
-    return tile_product, product.programs, product.arguments() | pdl_options(pdl) | dict(num_warps=8)
+    """In float64 three CTAs of small tiles share an SM, for the reason that `split_update` gives."""
+    shape = dict(SIZE=128, num_warps=8) if product.C.dtype == torch.float32 else dict(SIZE=64, num_warps=4, maxnreg=168)
+    return tile_product, product.programs(shape["SIZE"]), product.arguments() | shape | pdl_options(pdl)

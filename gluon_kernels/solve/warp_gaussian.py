@@ -8,7 +8,6 @@ Both factor A in the registers of a warp, as `solve_q4` does, and never store L.
 
 Z is found COLUMNS columns at a time, and only on and below its diagonal. Between the two sweeps a column waits in the
 upper triangle of gA, where each lane reads back what it wrote. Warps that share out a matrix's columns thus never meet.
-With SIZES, the padding of A is replaced by the identity as it is loaded.
 """
 
 import math
@@ -19,11 +18,12 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from gluon_kernels.factor.warp_local import Members, load_triangle
+from gluon_kernels.factor.warp_local import Members
 from gluon_kernels.launch import Launch
-from gluon_kernels.solve.warp_solve import by_block_rows, factor_and_keep, group_for, share_for, transposed_triangle
+from gluon_kernels.solve.held_factor import factor_and_hold, group_for
+from gluon_kernels.solve.warp_solve import by_block_rows, share_for, transposed_triangle
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
-from gluon_kernels.tile.ragged import or_bad_size, or_identity, size_of
+from gluon_kernels.tile.ragged import or_bad_size, size_of
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW, column_of
 from gluon_kernels.tile.strided import Strides, indices, strides_of
 from gluon_kernels.tile.substitution import substitute
@@ -51,23 +51,13 @@ def lanes_of(members: Members, SIZES: gl.tensor, n: gl.tensor, GROUP: gl.constex
 
 
 @gluon.jit
-def load_problem(
-    A: gl.tensor, a: Strides, X: gl.tensor, x: gl.tuple, SIZES: gl.tensor, members: Members, lanes: Lanes, n: gl.tensor,
-    GROUP: gl.constexpr, BLOCKS: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """The blocks of A's lower triangle, and x in blocks of [32, 1]."""
-    given = load_triangle(A, a, members, n, GROUP, BLOCKS)
-    _, across = indices(32, GROUP, BY_ROW)
-    blocks: gl.tuple = ()
+def load_points(X: gl.tensor, x: gl.tuple, lanes: Lanes, GROUP: gl.constexpr, BLOCKS: gl.constexpr) -> gl.tuple:
+    """x in blocks of [32, 1], with zeros past its size."""
     values: gl.tuple = ()
     for r in gl.static_range(BLOCKS):
         rows = r * GROUP + lanes.row
         values += (gl.load(X + lanes.member * x[0] + rows.to(gl.int64) * x[1], rows < lanes.size, other=0.0),)
-        block_row: gl.tuple = ()
-        for c in gl.static_range(r + 1):
-            block_row += (or_identity(SIZES, lanes.size, given[r][c], rows, c * GROUP + across),)
-        blocks += (block_row,)
-    return blocks, values
+    return values
 
 
 @gluon.jit(do_not_specialize=["a", "X", "x", "SIZES", "batch", "n"])
@@ -78,8 +68,8 @@ def gaussian_q4(
     """A member that fails gets NaN."""
     follow_previous_launch(PDL)
     members = Members(gl.program_id(0).to(gl.int64) * (32 // GROUP), batch)
-    blocks, values = load_problem(A, a, X, x, SIZES, members, lanes_of(members, SIZES, n, GROUP), n, GROUP, BLOCKS)
-    lower, reciprocals, info, logarithm = factor_and_keep(blocks, n)
+    values = load_points(X, x, lanes_of(members, SIZES, n, GROUP), GROUP, BLOCKS)
+    lower, reciprocals, info, logarithm = factor_and_hold(A, a, SIZES, members, n, GROUP, BLOCKS)
     z = substitute(by_block_rows(lower), reciprocals, values, False)
 
     squares = gl.zeros_like(reciprocals[0])
@@ -127,9 +117,9 @@ def gaussian_gradient_q4(
         gl.program_id(0) % warps * share,
     )
     end, lanes = gl.minimum(begin + share, n), lanes_of(members, SIZES, n, GROUP)
-    blocks, values = load_problem(A, a, X, x, SIZES, members, lanes, n, GROUP, BLOCKS)
+    values = load_points(X, x, lanes, GROUP, BLOCKS)
     g, own = gl.load(G + lanes.member * g_stride), GA + lanes.member * n * n
-    lower, reciprocals, _info, _logarithm = factor_and_keep(blocks, n)
+    lower, reciprocals, _info, _logarithm = factor_and_hold(A, a, SIZES, members, n, GROUP, BLOCKS)
     _, across = indices(32, COLUMNS, BY_ROW)
     rows: gl.tuple = ()
     for r in gl.static_range(BLOCKS):

@@ -1,6 +1,6 @@
 """`solve_q4`: solve  L Lᵀ X = B  for n <= 64, with L in the registers of one warp as in `warp_local`.
 
-It either loads L, or factors A itself and never stores the factor. Then:
+It either loads L, or factors A itself and never stores the factor (see `held_factor`). Then:
 
     L Y = B        for each COLUMNS columns of B; Y goes to the place of X
     L := Lᵀ        block by block, so that a lane again holds rows
@@ -16,12 +16,11 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from gluon_kernels.factor.warp_local import Members, is_exact, load_triangle, transposed
+from gluon_kernels.factor.warp_local import Members, load_triangle, transposed
 from gluon_kernels.launch import Launch
+from gluon_kernels.solve.held_factor import factor_and_hold, group_for
 from gluon_kernels.sync.dependent_launch import follow_previous_launch, pdl_options
-from gluon_kernels.tile.pivots import NO_FAILURE, factor_block_column, failing_minor
 from gluon_kernels.tile.registers import BY_LANE, BY_ROW
-from gluon_kernels.tile.roots import rsqrt
 from gluon_kernels.tile.strided import Strides, entries, indices, strides_of
 from gluon_kernels.tile.substitution import diagonal_reciprocals, substitute
 
@@ -85,29 +84,6 @@ def transposed_triangle(lower: gl.tuple, reciprocals: gl.tuple) -> gl.tuple:
     return backward, scales
 
 
-@gluon.jit
-def factor_and_keep(blocks: gl.tuple, n: gl.tensor) -> gl.tuple:
-    """The block columns of L, the reciprocals of its diagonal, and for each matrix its `info` and log-determinant."""
-    GROUP: gl.constexpr = blocks[0][0].shape[1]
-    BLOCKS: gl.constexpr = len(blocks)
-    row = gl.arange(0, 32, BY_LANE) % GROUP
-    failure, logarithms = gl.full([32], NO_FAILURE, gl.int32, BY_LANE), gl.zeros([32], blocks[0][0].dtype, BY_LANE)
-    lower: gl.tuple = ()
-    reciprocals: gl.tuple = ()
-    for c in gl.static_range(BLOCKS):
-        block_column, blocks, pivots = factor_block_column(blocks, is_exact(GROUP, BLOCKS))
-        failure = gl.minimum(failure, failing_minor(pivots, c * GROUP + row, n))
-        pivots = gl.where(c * GROUP + row < n, pivots, 1.0)
-        logarithms += gl.log(pivots)
-        reciprocals += (rsqrt(pivots),)
-        # In Lᵀ the rows past n would come first, so here they have to be zero.
-        last = gl.where(((BLOCKS - 1) * GROUP + row < n)[:, None], block_column[BLOCKS - 1 - c], 0.0)
-        lower += (block_column[: BLOCKS - 1 - c] + (last,),)
-    failure = gl.min(gl.reshape(failure, [32 // GROUP, GROUP]), 1)
-    logarithm = gl.sum(gl.reshape(logarithms, [32 // GROUP, GROUP]), 1)
-    return lower, reciprocals, gl.where(failure == NO_FAILURE, 0, failure), logarithm
-
-
 @gluon.jit(do_not_specialize=["a", "B", "b", "X", "x", "info_stride", "batch", "n", "columns", "share"])
 def solve_q4(
     A: gl.tensor, a: Strides, B: gl.tensor, b: gl.tuple, X: gl.tensor, x: gl.tuple, INFO: gl.tensor,
@@ -118,8 +94,8 @@ def solve_q4(
     follow_previous_launch(PDL)
     warps = gl.cdiv(columns, share)
     first, begin = (gl.program_id(0) // warps).to(gl.int64) * (32 // GROUP), gl.program_id(0) % warps * share
-    blocks = load_triangle(A, a, Members(first, batch), n, GROUP, BLOCKS)
     if INFO is None:
+        blocks = load_triangle(A, a, Members(first, batch), n, GROUP, BLOCKS)
         lane = gl.arange(0, 32, BY_LANE)
         member = gl.minimum(first + lane // GROUP, batch - 1)
         lower: gl.tuple = ()
@@ -128,7 +104,7 @@ def solve_q4(
             lower += ([block_row[c] for block_row in blocks[c:]],)
             reciprocals += (diagonal_reciprocals(A, a, member, c * GROUP + lane % GROUP, n, gl.to_tensor(0)),)
     else:
-        lower, reciprocals, info, logarithm = factor_and_keep(blocks, n)
+        lower, reciprocals, info, logarithm = factor_and_hold(A, a, None, Members(first, batch), n, GROUP, BLOCKS)
         members = first + gl.arange(0, 32 // GROUP, info.type.layout)
         gl.store(INFO + members * info_stride, info, members < batch)
     if B is None:
@@ -138,11 +114,6 @@ def solve_q4(
         sweep(by_block_rows(lower), reciprocals, B, b, X, x, task, COLUMNS, False)
         backward, scales = transposed_triangle(lower, reciprocals)
         sweep(backward, scales, X, x, X, x, task, COLUMNS, True)
-
-
-def group_for(A: torch.Tensor) -> int:
-    """The lanes that hold one matrix."""
-    return 4 if A.shape[1] <= 16 else 8 if A.shape[1] <= 32 else 16 if A.dtype == torch.float32 else 32
 
 
 def share_for(columns: int, together: int, warps: int) -> int:
@@ -158,7 +129,12 @@ def launch_warp_solve(
     together = 1 if columns == 1 else 4
     share = share_for(columns, together, warps)
     matrices = dict(
-        A=A, a=strides_of(A, vectors and n > 16), B=B, b=None if B is None else B.stride(), X=X, x=X.stride()
+        A=A,
+        a=strides_of(A, vectors and n > 16 and n <= 4 * group),
+        B=B,
+        b=None if B is None else B.stride(),
+        X=X,
+        x=X.stride(),
     )
     matrices |= dict(INFO=info, info_stride=0 if info is None else info.stride(0))
     numbers = dict(batch=batch, n=n, columns=columns, share=share)

@@ -63,9 +63,14 @@ def test_up_to_order_64_is_one_launch_that_stores_no_factor(tier, dtype):
             assert [each.shape for each in program.results] == [(3, n, columns) if columns else (3,), (3,)]
 
 
-@pytest.mark.parametrize("n", [*range(1, 18), 24, 25, 32, 33, 48, 49, 64, 65])
-def test_each_order_class(n):
-    A, B = spd("wishart", 3, n), normal(3, n, 1)
+@pytest.mark.parametrize(
+    "n, dtype",
+    [(n, torch.float32) for n in (*range(1, 18), 24, 25, 32, 33, 40, 41, 48, 49, 64, 65)]
+    + [(n, torch.float64) for n in (33, 48, 49, 64)],
+    ids=str,
+)
+def test_each_order_class(n, dtype):
+    A, B = spd("wishart", 3, n, dtype), normal(3, n, 1, dtype=dtype)
     with running("gluon"):
         X = dispatch.solve(A, B)
     assert_solution(A, X, B, torch.cholesky_solve(B, torch.linalg.cholesky(A)))

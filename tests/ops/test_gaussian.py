@@ -33,7 +33,8 @@ def in_both_dtypes(tier, kernel, *orders):
     return [GaussianRoute(tier, kernel, n, dtype, label=f"{tier}-{n}") for n in orders for dtype in dtypes]
 
 
-FUSED = [*in_both_dtypes("gluon", "gaussian_q4", 1, 11, 30, 50), *in_both_dtypes("triton", "gaussian_tile", 1, 18, 35)]
+FUSED = in_both_dtypes("gluon", "gaussian_q4", 1, 11, 30, 35, 50)
+FUSED += in_both_dtypes("triton", "gaussian_tile", 1, 18, 35)
 STAGED = [*in_both_dtypes("gluon", "log_density", 70, 130), *in_both_dtypes("triton", "log_density", 66)]
 ROUTES = [*FUSED, *STAGED, *in_both_dtypes("torch", "linalg.cholesky_ex", 12, 70)]
 
@@ -101,11 +102,23 @@ def test_sizes_leave_the_padding_unread(route):
             assert_near(own, A[member, :size, :size], x[member, :size], g[member])
 
 
-@each([route for route in ROUTES if route.dtype == torch.float32 and route.n > 1])
+@each([route for route in FUSED if route.n == 50 and route.dtype == torch.float64])
+@pytest.mark.parametrize("size", [1, 16, 17, 32, 33, 48, 49])
+def test_a_size_at_each_edge_of_a_block(route, size):
+    A, x = route.problem(batch=1)
+    A[:, size:], A[:, :, size:], x[:, size:] = torch.nan, torch.nan, torch.nan
+    sizes = torch.tensor([size], device=DEVICE)
+    with route.running():
+        p, gA, gx = with_gradients(lambda A, x: dispatch.gaussian_log_prob(A, x, sizes=sizes), A, x)
+    assert_near((p, gA[:, :size, :size], gx[:, :size]), A[:, :size, :size], x[:, :size])
+    assert not (gA[:, size:].any() or gA[:, :, size:].any() or gx[:, size:].any())
+
+
+@each([route for route in ROUTES if route.n == 50 or (route.dtype == torch.float32 and route.n > 1)])
 @pytest.mark.parametrize("points", [(), (2, 1)], ids=str)
 def test_a_member_that_fails_can_be_left_out(route, points):
     """It shares x with the others, whose gradient it must not spoil."""
-    A, x = route.spd(batch=3), normal(*points, route.n)
+    A, x = route.spd(batch=3), normal(*points, route.n, dtype=route.dtype)
     A[1, 4, 4] = -1
 
     def of_the_others(A, x):

@@ -81,6 +81,11 @@ def dot_update(
         tl.store(pointers(C, c, member, rows, columns), tile, inside)
 
 
+def is_aligned(matrices: torch.Tensor) -> bool:
+    """As far as the compiler is told."""
+    return matrices.data_ptr() % 16 == 0 and all(stride == 1 or stride % 16 == 0 for stride in matrices.stride())
+
+
 def product_arguments(A: torch.Tensor, B: torch.Tensor, size: int, arithmetic: str) -> tuple[int, dict[str, object]]:
     """The programs and the arguments for A B in tiles of `size`. `arithmetic` is `tl.dot`'s precision.
 
@@ -90,6 +95,9 @@ def product_arguments(A: torch.Tensor, B: torch.Tensor, size: int, arithmetic: s
     grain = 1 if height % 16 or width % 16 or depth % 16 else 16
     extents = dict(height=height // grain, width=width // grain, depth=depth // grain, GRAIN=grain)
     variant = dict(SIZE=size, ARITHMETIC=arithmetic, num_warps=size // 16)
+    if arithmetic == "tf32x3" and (grain == 1 or not is_aligned(B)):
+        # Triton's pipeline would stage B so that a warp's 32 lanes all write to one bank, which takes twice as long.
+        variant["num_stages"] = 1
     programs = batch * triton.cdiv(height, size) * triton.cdiv(width, size)
     return programs, dict(A=A, a=A.stride(), B=B, b=B.stride()) | extents | variant
 
