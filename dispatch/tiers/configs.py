@@ -40,8 +40,9 @@ class GluonConfig:
     # Up to this batch x rows, each of its CTAs has an SM to itself. Beyond, squares of this many blocks start together.
     alone_rows: int = knob(3 << 12, 0, (0, 3 << 12, 3 << 13))
     block_group: int = knob(2, 1, (1, 2))
-    # On sm_90, the depths from which an update runs on `hopper_update`, and from which that takes tiles of 256 rows.
+    # On sm_90, the depth from which a float32 update runs on `hopper_update`.
     hopper_depth: int = knob(1, 1, (1, 512))
+    # The depth from which that, or a float64 update, takes tiles of twice the height.
     tall_depth: int = knob(4096, 1, (1024, 2048, 4096, 8192))
     # The depth from which a float32 update runs on the portable `packed_update` instead. See `default_config`.
     portable_depth: int = knob(NEVER, 1, (512, 2048, NEVER))
@@ -157,11 +158,12 @@ CONFIGS: dict[str, type[Config]] = {"gluon": GluonConfig, "triton": TritonConfig
 
 def default_config(tier: str, dtype: torch.dtype, device: Capabilities) -> Config:
     """Safe on every GPU. Where float64 is slow, arithmetic is the only limit, and a single panel wastes least of it.
+    Where it is fast, a wide panel would be bound by L2.
 
     On sm_100 `mma_v2` has only a part of the tensor cores' rate, and the portable update reaches tcgen05.
     """
-    if tier == "gluon" and dtype == torch.float64 and device.sm not in FAST_FLOAT64:
-        return GluonConfig(panel_area=1 << 62)
+    if tier == "gluon" and dtype == torch.float64:
+        return GluonConfig(panel_area=1 << 22 if device.sm in FAST_FLOAT64 else 1 << 62)
     if tier == "gluon" and dtype == torch.float32 and device.sm == 100 and not device.wastes_tensor_memory:
         return GluonConfig(portable_depth=512)
     return CONFIGS[tier]()
