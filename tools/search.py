@@ -24,8 +24,8 @@ from tools.timing import default_device
 
 # Each kernel at the largest order that it takes, and where the promise leaves least room.
 SHAPES = [
-    (256, 8), (256, 16), (256, 32), (256, 64), (256, 128), (64, 256), (48, 512), (96, 512), (64, 640), (12, 1024),
-    (48, 1024), (3, 2048), (12, 2048), (4, 4096), (2, 8192),
+    (256, 8), (256, 16), (256, 32), (2048, 40), (256, 64), (2048, 64), (256, 128), (300, 144), (64, 256), (48, 512),
+    (96, 512), (64, 640), (12, 1024), (48, 1024), (3, 2048), (12, 2048), (4, 4096), (2, 8192),
 ]  # fmt: skip
 COLUMNS = (2, 64)  # for the kernels that take few, and many
 NORMWISE_ONLY = ("decay", "integers")  # with entries that vanish beside their row, R is promised only for a triangle

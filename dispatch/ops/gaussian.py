@@ -176,7 +176,9 @@ class Gaussian(Operator):
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
         call = self.plain(5, 12, None, dtype, where, self.name, False, False, ragged=True)
-        return (Sample(tier, call) for tier in ("gluon", "triton"))
+        yield from (Sample(tier, call) for tier in ("gluon", "triton"))
+        if dtype == torch.float64:  # which goes through shared memory
+            yield Sample("gluon", self.plain(5, 48, None, dtype, where, self.name, False, False, ragged=True))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
         yield from [self.plain(8, n, None, dtype, where, self.name, False, False)] * (n <= LARGEST_NOT_KEPT)

@@ -116,7 +116,7 @@ class Solve(definite.Definite):
         return self.again(A, L, change, op, tier)
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
-        return (Sample(tier, self.plain(5, 40, 1, dtype, where, "solve")) for tier in ("gluon", "triton"))
+        return (Sample(tier, self.plain(5, 48, 1, dtype, where, "solve")) for tier in ("gluon", "triton"))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
         if n <= LARGEST_FUSED:

@@ -100,21 +100,27 @@ def start_diagonal(SOURCE: gl.tensor, source: Strides, task: Task, scratch: Pane
 
 
 @gluon.jit
-def subtract_from(part: gl.shared_memory_descriptor, left: gl.tuple, right: gl.tuple) -> None:
-    """part := part - left rightᵀ in float64. The part may hold A, so the product is summed from zero by itself."""
+def subtract_from(part: gl.shared_memory_descriptor, left: gl.tuple, right: gl.tuple, holds_a: gl.tensor) -> None:
+    """part := part - left rightᵀ in float64. Once the part `holds_a`, each product is summed from zero by itself.
+
+    Until then it rounds just as the tiles beside it do. A more exact diagonal would make their error indefinite.
+    """
     MMA: gl.constexpr = mma_layout(gl.float64, 1, 1)
-    product = minus_product(gl.full(part.shape, 0, gl.float64, MMA), left, right)
-    part.store(part.load(MMA) + product)
+    if holds_a:
+        product = minus_product(gl.full(part.shape, 0, gl.float64, MMA), left, right)
+        part.store(part.load(MMA) + product)
+    else:
+        part.store(minus_product(part.load(MMA), left, right))
 
 
 @gluon.jit
-def minus_square(a_ii: gl.base_value, l_ik: gl.tuple) -> gl.base_value:
+def minus_square(a_ii: gl.base_value, l_ik: gl.tuple, holds_a: gl.tensor) -> gl.base_value:
     """A[i,i] - L[i,k] L[i,k]ᵀ. float64's products are slow enough to leave out the quarter above the diagonal."""
     if a_ii.dtype == gl.float64:
         HALF: gl.constexpr = TILE // 2
         upper, lower = [part.slice(0, HALF) for part in l_ik], [part.slice(HALF, HALF) for part in l_ik]
-        subtract_from(a_ii.slice(0, HALF, 1), l_ik, upper)
-        subtract_from(a_ii.slice(HALF, HALF).slice(HALF, HALF, 1), lower, lower)
+        subtract_from(a_ii.slice(0, HALF, 1), l_ik, upper, holds_a)
+        subtract_from(a_ii.slice(HALF, HALF).slice(HALF, HALF, 1), lower, lower, holds_a)
         return a_ii
     else:
         return minus_product(a_ii, l_ik, l_ik)
@@ -197,7 +203,7 @@ def update(
 
         a_ij = minus_product(a_ij, l_ik, l_jk)
         if task.owns_diagonal:
-            a_ii = minus_square(a_ii, l_ik)
+            a_ii = minus_square(a_ii, l_ik, k == j - 1)
     if WIDE:
         a_ij += idle_stage(ring, task).load(MMA)
     return a_ij, a_ii
@@ -323,7 +329,7 @@ def ryuko_panel(
         if owns_diagonal:
             if has_readers(task):
                 post(tile_mailbox(MAIL, member, n, i, j), l_ij)
-            a_ii = minus_square(a_ii, parts)
+            a_ii = minus_square(a_ii, parts, True)
         else:
             publish_tile(parts, task, scratch, PRECISION)
 

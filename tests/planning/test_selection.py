@@ -10,6 +10,7 @@ import dispatch
 from dispatch.call import OPS, Call
 from dispatch.ops.factor import FACTOR, plain_factor
 from dispatch.planning import execution, selection
+from dispatch.planning.plans import program_for
 from dispatch.runtime import compiler, runners
 from dispatch.runtime.capabilities import Capabilities
 from dispatch.runtime.program import View
@@ -89,6 +90,22 @@ def test_only_float32_on_hopper_gets_the_hopper_kernels(sm, dtype):
     names = {kernel.name for kernel in select(nvidia(sm), n=20000, batch=1, dtype=dtype).kernels}
     hopper = sm == 90 and dtype == F32
     assert names == {"prepare"} | ({"hopper_panel", "hopper_update"} if hopper else {"ryuko_panel", "split_update"})
+
+
+def test_only_deep_float64_updates_take_tall_tiles():
+    launches = program_for("gluon", plain_factor(1, 16384, F64, META), Setup(nvidia(90))).launches
+    updates = [given for kernel, _, given in launches if kernel.__name__ == "split_update"]
+    assert {(32 * (each["first"] - each["start"]) >= 4096, each["HEIGHT"]) for each in updates} == {(0, 64), (1, 128)}
+
+
+@pytest.mark.parametrize(
+    "n, line, offset, dtype, stages",
+    [(64, 64, 0, F32, None), (65, 80, 0, F32, 1), (64, 65, 0, F32, 1), (64, 64, 1, F32, 1), (65, 65, 0, F64, None)],
+)
+def test_an_unaligned_tf32_product_is_not_pipelined(n, line, offset, dtype, stages):
+    A, B = View.empty((1, n, n), dtype, META), View((1, n, n), (n * line, line, 1), dtype, META, offset)
+    _, _, given = Portable(Setup(nvidia(90)), 1, A).product(A, B, A, 1.0, "whole", False)
+    assert given.get("num_stages") == stages
 
 
 @pytest.mark.parametrize(
