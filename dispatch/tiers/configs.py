@@ -163,7 +163,7 @@ def default_config(tier: str, dtype: torch.dtype, device: Capabilities) -> Confi
     On sm_100 `mma_v2` has only a part of the tensor cores' rate, and the portable update reaches tcgen05.
     """
     if tier == "gluon" and dtype == torch.float64:
-        return GluonConfig(panel_area=1 << 22 if device.sm in FAST_FLOAT64 else 1 << 62)
+        return GluonConfig(panel_area=1 << 23 if device.sm in FAST_FLOAT64 else 1 << 62)
     if tier == "gluon" and dtype == torch.float32 and device.sm == 100 and not device.wastes_tensor_memory:
         return GluonConfig(portable_depth=512)
     return CONFIGS[tier]()

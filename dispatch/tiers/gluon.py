@@ -80,8 +80,8 @@ class Gluon(Portable):
         return super().there_and_back(L, B, X)
 
     def product(self, A: Tensor, B: Tensor, C: Tensor, scale: float, part: str, upper: bool) -> Launch:
-        # A triangle leaves large tiles of very unequal depth, so it has to be much larger to gain from them.
-        if not self._is_large(C, A.shape[-1] // (8 if upper else 1)):
+        # A triangle leaves float32's large tiles of very unequal depth, so it has to be much larger to gain from them.
+        if not self._is_large(C, A.shape[-1] // (8 if upper and C.dtype == torch.float32 else 1)):
             return super().product(A, B, C, scale, part, upper)
         product = Product(None, C, A, B, scale, part, upper_a=upper)
         return first_fit(PRODUCTS, self, product)(self, product)

@@ -15,7 +15,7 @@ come through a `mailbox`, and the others from the `packed` copy. Warps exchange 
 each reads just the part of A that it will overwrite, so the factor may replace the source.
 
 In float32 the tiles are those of S A S (see `scales`) until they are stored. In float64 each sum starts from zero and
-A is added just before the last step (see `minus_product`), and A[i,i] is kept in shared memory.
+A is added at its end (see `minus_product`), and A[i,i] is kept in shared memory.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from gluon_kernels.compat import reinterpret
 from gluon_kernels.factor.packed import packed_rows, prefetch_parts, store_packed
 from gluon_kernels.factor.prepare import PanelScratch, Scratch
 from gluon_kernels.factor.quantized import store_quantized, with_diagonal_shift
@@ -91,7 +90,7 @@ def start_diagonal(SOURCE: gl.tensor, source: Strides, task: Task, scratch: Pane
     """
     dtype: gl.constexpr = SOURCE.dtype.element_ty
     a_ii = gl.zeros([TILE, TILE], dtype, mma_layout(dtype, 1, 1))
-    if task.owns_diagonal & (dtype == gl.float32 or task.j < task.first):  # otherwise `update` adds A
+    if task.owns_diagonal & (dtype == gl.float32 or task.j < task.first):  # otherwise `update_float64` adds A
         a_ii = load_tile(SOURCE, source, task, scratch, task.i)
     if dtype == gl.float64:
         return gl.allocate_shared_memory(dtype, [TILE, TILE], swizzled(dtype, False), a_ii)
@@ -100,13 +99,13 @@ def start_diagonal(SOURCE: gl.tensor, source: Strides, task: Task, scratch: Pane
 
 
 @gluon.jit
-def subtract_from(part: gl.shared_memory_descriptor, left: gl.tuple, right: gl.tuple, holds_a: gl.tensor) -> None:
-    """part := part - left rightᵀ in float64. Once the part `holds_a`, each product is summed from zero by itself.
+def subtract_from(part: gl.shared_memory_descriptor, left: gl.tuple, right: gl.tuple, HOLDS_A: gl.constexpr) -> None:
+    """part := part - left rightᵀ in float64. Once the part HOLDS_A, each product is summed from zero by itself.
 
     Until then it rounds just as the tiles beside it do. A more exact diagonal would make their error indefinite.
     """
     MMA: gl.constexpr = mma_layout(gl.float64, 1, 1)
-    if holds_a:
+    if HOLDS_A:
         product = minus_product(gl.full(part.shape, 0, gl.float64, MMA), left, right)
         part.store(part.load(MMA) + product)
     else:
@@ -114,37 +113,16 @@ def subtract_from(part: gl.shared_memory_descriptor, left: gl.tuple, right: gl.t
 
 
 @gluon.jit
-def minus_square(a_ii: gl.base_value, l_ik: gl.tuple, holds_a: gl.tensor) -> gl.base_value:
+def minus_square(a_ii: gl.base_value, l_ik: gl.tuple, HOLDS_A: gl.constexpr = True) -> gl.base_value:
     """A[i,i] - L[i,k] L[i,k]ᵀ. float64's products are slow enough to leave out the quarter above the diagonal."""
     if a_ii.dtype == gl.float64:
         HALF: gl.constexpr = TILE // 2
         upper, lower = [part.slice(0, HALF) for part in l_ik], [part.slice(HALF, HALF) for part in l_ik]
-        subtract_from(a_ii.slice(0, HALF, 1), l_ik, upper, holds_a)
-        subtract_from(a_ii.slice(HALF, HALF).slice(HALF, HALF, 1), lower, lower, holds_a)
+        subtract_from(a_ii.slice(0, HALF, 1), l_ik, upper, HOLDS_A)
+        subtract_from(a_ii.slice(HALF, HALF).slice(HALF, HALF, 1), lower, lower, HOLDS_A)
         return a_ii
     else:
         return minus_product(a_ii, l_ik, l_ik)
-
-
-@gluon.jit
-def idle_stage(ring: gl.shared_memory_descriptor, task: Task) -> gl.shared_memory_descriptor:
-    """Room for a float64 tile, in the stage that the last step does not use."""
-    return reinterpret(ring, gl.float64, [4, TILE, TILE], swizzled(gl.float64, False)).index(task.j % 2 * 2)
-
-
-@gluon.jit
-def add_given(
-    SOURCE: gl.tensor, source: Strides, total: gl.tensor, a_ii: gl.shared_memory_descriptor,
-    ring: gl.shared_memory_descriptor, task: Task, scratch: PanelScratch,
-) -> None:  # fmt: skip
-    """Add A to both float64 sums, and set that of tile (i, j) aside, so that the last step starts from zero.
-
-    This comes before the last step, which has to wait anyway. After it, the loads would hold up the pivots.
-    """
-    idle_stage(ring, task).store(total + load_tile(SOURCE, source, task, scratch, task.j))
-    if task.owns_diagonal:
-        given = load_tile(SOURCE, source, task, scratch, task.i)
-        a_ii.store(a_ii.load(given.type.layout) + given)
 
 
 @gluon.jit
@@ -160,53 +138,81 @@ def prefetch_step(
 
 
 @gluon.jit
-def update(
-    SOURCE: gl.tensor, source: Strides, a_ii: gl.base_value, task: Task, scratch: PanelScratch, PARTS: gl.constexpr
-) -> gl.tuple:
-    """A[i,j] - Σ L[i,k] L[j,k]ᵀ  and  A[i,i] - Σ L[i,k] L[i,k]ᵀ
+def await_step(
+    ring: gl.shared_memory_descriptor, k: gl.tensor, published: gl.tensor, prefetched: gl.tensor, task: Task,
+    scratch: PanelScratch, PARTS: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Wait until L[i,k] and L[j,k] are in a ring of two stages. Prefetch step k + 1 if its tiles are published already.
 
-    The loop over k has a ring of two stages. Step k + 1 is prefetched if its tiles are published already.
+    Takes and returns the first step that is not yet `published`, and the first that is not yet `prefetched`.
     """
-    i, j = task.i, task.j
-    WIDE: gl.constexpr = a_ii.dtype == gl.float64
-    MMA: gl.constexpr = mma_layout(a_ii.dtype, 1, 1)
-    a_ij = gl.zeros([TILE, TILE], gl.float64, MMA) if WIDE else load_tile(SOURCE, source, task, scratch, j)
-    ring = new_parts(a_ij.dtype, 4 * PARTS, TILE)
-    if WIDE and j == task.first:  # there are no steps
-        add_given(SOURCE, source, a_ij, a_ii, ring, task, scratch)
-    published, prefetched = task.first, task.first  # the first step that is not yet published, or prefetched
-    IN_RUNS: gl.constexpr = not WIDE and PARTS == 2
-    if IN_RUNS:  # see `long_sums`. The runs end before the last step, which the pivots wait for
+    if k == task.j - 1:
+        dtype: gl.constexpr = gl.float64 if ring.dtype == gl.float64 else gl.float32
+        box = tile_mailbox(scratch.MAIL, task.member, task.n, task.j, k)
+        split_into(stage_of(ring, k, PARTS).right, receive(box, dtype, WHOLE_TILE, task.i - task.j))
+    if published <= k:
+        published = wait_for(scratch.PROGRESS, task.i, task.j, k, MAILED=True)
+    while prefetched < gl.minimum(published, k + 2):
+        prefetch_step(ring, prefetched, task, scratch, PARTS)
+        prefetched += 1
+    if prefetched == k + 1:
+        async_copy.commit_group()  # an empty group in place of step k + 1, so that the wait covers step k
+    wait_for_copies(1)
+    return published, prefetched
+
+
+@gluon.jit
+def update(
+    SOURCE: gl.tensor, source: Strides, a_ii: gl.tensor, task: Task, scratch: PanelScratch, PARTS: gl.constexpr
+) -> gl.tuple:
+    """A[i,j] - Σ L[i,k] L[j,k]ᵀ  and  A[i,i] - Σ L[i,k] L[i,k]ᵀ"""
+    a_ij = load_tile(SOURCE, source, task, scratch, task.j)
+    ring, published, prefetched = new_parts(gl.float32, 4 * PARTS, TILE), task.first, task.first
+    if PARTS == 2:  # see `long_sums`. The runs end before the last step, which the pivots wait for
         leading_ij, leading_ii = new_leading((a_ij, a_ii), gl.float16)
-        runs, due = plan_runs(task.n, task.first, j, 1)
-    for k in range(task.first, j):
-        if IN_RUNS and k == due:
+        runs, due = plan_runs(task.n, task.first, task.j, 1)
+    for k in range(task.first, task.j):
+        if PARTS == 2 and k == due:
             a_ij, due = between_runs(a_ij, leading_ij, runs, k), end_of_run(runs, k)
             if task.owns_diagonal:
                 a_ii = between_runs(a_ii, leading_ii, runs, k)
-
+        published, prefetched = await_step(ring, k, published, prefetched, task, scratch, PARTS)
         l_ik, l_jk = stage_of(ring, k, PARTS)
-        if k == j - 1:
-            if WIDE:
-                add_given(SOURCE, source, a_ij, a_ii, ring, task, scratch)
-                a_ij = gl.zeros_like(a_ij)
-            box = tile_mailbox(scratch.MAIL, task.member, task.n, j, k)
-            split_into(l_jk, receive(box, a_ij.dtype, WHOLE_TILE, i - j))
-        if published <= k:
-            published = wait_for(scratch.PROGRESS, i, j, k, MAILED=True)
-        while prefetched < gl.minimum(published, k + 2):
-            prefetch_step(ring, prefetched, task, scratch, PARTS)
-            prefetched += 1
-        if prefetched == k + 1:
-            async_copy.commit_group()  # an empty group in place of step k + 1, so that the wait covers step k
-        wait_for_copies(1)
-
         a_ij = minus_product(a_ij, l_ik, l_jk)
         if task.owns_diagonal:
-            a_ii = minus_square(a_ii, l_ik, k == j - 1)
-    if WIDE:
-        a_ij += idle_stage(ring, task).load(MMA)
+            a_ii = minus_square(a_ii, l_ik)
     return a_ij, a_ii
+
+
+@gluon.jit
+def update_float64(
+    SOURCE: gl.tensor, source: Strides, a_ii: gl.shared_memory_descriptor, task: Task, scratch: PanelScratch
+) -> gl.tensor:
+    """The same from zero.
+
+    A is loaded before the last step, which has to wait anyway. Later it would delay the pivots.
+    """
+    MMA: gl.constexpr = mma_layout(gl.float64, 1, 1)
+    total, last = gl.zeros([TILE, TILE], gl.float64, MMA), task.j - 1
+    ring, published, prefetched = new_parts(gl.float64, 8, TILE), task.first, task.first
+    for k in range(task.first, last):
+        published, prefetched = await_step(ring, k, published, prefetched, task, scratch, 2)
+        l_ik, l_jk = stage_of(ring, k)
+        total = minus_product(total, l_ik, l_jk)
+        if task.owns_diagonal:
+            minus_square(a_ii, l_ik, HOLDS_A=False)
+
+    if task.owns_diagonal:
+        given = load_tile(SOURCE, source, task, scratch, task.i)
+        a_ii.store(a_ii.load(MMA) + given)
+    a_ij = load_tile(SOURCE, source, task, scratch, task.j)
+    if last >= task.first:
+        await_step(ring, last, published, prefetched, task, scratch, 2)
+        l_ik, l_jk = stage_of(ring, last)
+        a_ij += minus_product(total, l_ik, l_jk)
+        if task.owns_diagonal:
+            minus_square(a_ii, l_ik)
+    return a_ij
 
 
 @gluon.jit
@@ -320,7 +326,10 @@ def ryuko_panel(
     a_ii = start_diagonal(SOURCE, source, task, scratch)
     l_ij = gl.zeros([TILE, TILE], dtype, BY_ROW)
     if j >= first:
-        a_ij, a_ii = update(SOURCE, source, a_ii, task, scratch, PARTS)
+        if dtype == gl.float64:
+            a_ij = update_float64(SOURCE, source, a_ii, task, scratch)
+        else:
+            a_ij, a_ii = update(SOURCE, source, a_ii, task, scratch, PARTS)
         l_ij = solve(a_ij, task, scratch, PRECISION)
 
     parts = new_operand(dtype, TILE, PARTS)  # allocated only now, so that it can reuse the ring's shared memory
@@ -329,7 +338,7 @@ def ryuko_panel(
         if owns_diagonal:
             if has_readers(task):
                 post(tile_mailbox(MAIL, member, n, i, j), l_ij)
-            a_ii = minus_square(a_ii, parts, True)
+            a_ii = minus_square(a_ii, parts)
         else:
             publish_tile(parts, task, scratch, PRECISION)
 
