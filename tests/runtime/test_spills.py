@@ -24,12 +24,13 @@ SPILLS = {
     "hopper_panel float32": (0, 8),
     "hopper_product float32": (96, 104),
     "hopper_sheet_product float32": (296, 264),
-    "gaussian_gradient_q4 float64": (72, 104),
+    "gaussian_gradient_q4 float64": (72, 112),
+    "solve_q4 float64": (8, 16),
     "four_q4 float64": (32, 72),
     "one_q4_128 float64": (48, 40),
-    "ryuko_panel float64": (8, 56),
-    "split_update float64": (64, 48),
-    "tile_product float64": (96, 128),
+    "ryuko_panel float64": (0, 24),
+    "split_update float64": (8, 56),
+    "tile_product float64": (0, 24),
 }
 
 
@@ -40,7 +41,8 @@ def spills():
         gradients = [OPS["cholesky_backward"].plain(4096, 32, 32, dtype, meta, False)]
         gradients += [OPS["gaussian_backward"].plain(4096, 32, None, dtype, meta)]
         factors = (plain_factor(*shape, dtype, meta) for shape in SHAPES)
-        samples += [Sample("gluon", call) for call in (*factors, solve, *gradients)]
+        fused = OPS["solve"].plain(4096, 40, 1, dtype, meta, "solve")
+        samples += [Sample("gluon", call) for call in (*factors, solve, fused, *gradients)]
     samples += [Sample("gluon", OPS["cholesky_inverse"].plain(1, 8192, None, torch.float32, meta, False))]
     jobs, found = survey.distinct_jobs(samples, device), {}
     for job, result in zip(jobs, survey.compile_jobs(jobs), strict=True):
