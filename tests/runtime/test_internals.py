@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -9,7 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from dispatch.runtime import internals
+from dispatch.planning.selection import interpreter_works
+from dispatch.runtime import capabilities, internals
 from tests.support import python
 
 FOR_GPUS = {
@@ -22,6 +24,8 @@ FOR_GPUS = {
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_the_library_works_without_each_name():
+    if unmet := interpreter_works(None, replace(capabilities.describe("cpu"), interpreted=True)):
+        pytest.skip(unmet[0])
     looked_up = re.findall(r'lookup\(\s*"([\w.]+)"', Path(internals.__file__).read_text())
     names = sorted({*looked_up, "torch.autograd.forward_ad._current_level"} - FOR_GPUS)
     assert {"torch._C._has_storage", "torch.Tensor.const_data_ptr"} < {*names}
