@@ -18,8 +18,10 @@ from dispatch.ops.cholesky_inverse import cholesky_inverse
 from dispatch.ops.cholesky_solve import cholesky_solve
 from dispatch.ops.log_prob import gaussian_log_prob, gaussian_log_prob_ex
 from dispatch.ops.logdet import logdet, logdet_ex
+from dispatch.ops.pivoted import pivoted_cholesky
 from dispatch.ops.solve import solve, solve_ex
 from dispatch.ops.solve_triangular import solve_triangular
+from dispatch.ops.update import cholesky_update, cholesky_update_ex
 from dispatch.records import Record, last_record, recording
 from dispatch.tiers import TierUnavailable, use_tier
 
@@ -36,6 +38,8 @@ __all__ = [
     "cholesky_ex",
     "cholesky_inverse",
     "cholesky_solve",
+    "cholesky_update",
+    "cholesky_update_ex",
     "explain",
     "gaussian_log_prob",
     "gaussian_log_prob_ex",
@@ -43,6 +47,7 @@ __all__ = [
     "last_record",
     "logdet",
     "logdet_ex",
+    "pivoted_cholesky",
     "recording",
     "solve",
     "solve_ex",

@@ -41,6 +41,7 @@ class Op:
 
     torch_kernel = "linalg.solve_triangular"  # what a record calls `on_torch`
     cpu_kernel = ""  # and on a CPU, if that differs
+    takes_complex = False  # whether its `launches` serve complex operands too
     factors = False  # whether it factors its first operand
     substitutes = False  # whether its work is triangular solves, which the portable tier may leave to torch
     joins_columns = False  # whether members that share a matrix may be run as one, with all their right-hand sides
@@ -64,6 +65,10 @@ class Op:
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterable["Sample"]:
         """Small calls that force each of its kernels, for the probe and the sanitizer."""
         return ()
+
+    def known(self, inputs: Inputs) -> Inputs:
+        """What the probe runs a sample on, given its usual inputs in float64."""
+        return inputs
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterable["Call"]:
         """The calls of this order for which `--warm` compiles."""

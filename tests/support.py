@@ -250,7 +250,7 @@ class SolveRoute(Route):
     def system(self, family="wishart", batch=2, seed=0):
         """A, its factor, and a B whose rows are in the units of A's."""
         A = self.spd(family, batch, seed)
-        units = A.diagonal(dim1=-2, dim2=-1).sqrt()[..., None]
+        units = A.diagonal(dim1=-2, dim2=-1).real.sqrt()[..., None]
         return A, torch.linalg.cholesky(A).contiguous(), units * normal(batch, self.n, self.columns, dtype=self.dtype)
 
 
@@ -313,7 +313,8 @@ def assert_factor(A, L, info=None):
     """L is lower triangular, has a positive diagonal, and keeps the accuracy promise."""
     assert (L.shape, L.dtype, L.device) == (A.shape, A.dtype, A.device)
     assert not L.triu(1).any()
-    assert (L.diagonal(dim1=-2, dim2=-1) > 0).all()
+    assert ((diagonal := L.diagonal(dim1=-2, dim2=-1)).real > 0).all()
+    assert torch.equal(diagonal, diagonal.conj())
     assert matrices.error(A, L) <= matrices.promised_error(A, matrices.error(A, torch.linalg.cholesky_ex(A).L))
     if info is not None:
         assert (info.shape, info.dtype) == (A.shape[:-2], torch.int32)

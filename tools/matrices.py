@@ -18,7 +18,7 @@ def spd(
     seed: int = 0,
     device: str | torch.device = "cpu",
 ) -> torch.Tensor:
-    """A batch of symmetric positive-definite matrices."""
+    """A batch of Hermitian positive-definite matrices. A complex one is `turned`, unless it is Wishart's."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def uniform(*shape: int) -> torch.Tensor:
@@ -27,7 +27,7 @@ def spd(
     match family:
         case "wishart":  # a sample covariance; built in `dtype` to fit at n = 32768
             A = torch.randn(batch, n, n, dtype=dtype, device=device, generator=generator)
-            A, shift = (A @ A.mT).div_(n), 1e-2
+            A, shift = (A @ A.mH).div_(n), 1e-2
         case "rbf":  # a Gaussian-process kernel with noise
             points = uniform(batch, n, 4)
             A, shift = torch.cdist(points, points).square_().mul_(-2.0).exp_(), 1e-2
@@ -44,7 +44,19 @@ def spd(
         case _:
             raise ValueError(f"unknown family {family!r}. Pass one of {FAMILIES}.")
     A.diagonal(dim1=-2, dim2=-1).add_(shift)
-    return (A + A.mT).mul_(0.5).to(dtype)
+    A = turned(A, generator) if dtype.is_complex and not A.is_complex() else A
+    return (A + A.mH).mul_(0.5).to(dtype)
+
+
+def turned(A: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Each variable of a real A times a random phase, which keeps its eigenvalues and its pivots."""
+    angles = 2 * math.pi * torch.rand(A.shape[:-1], dtype=torch.float64, device=A.device, generator=generator)
+    return A * torch.exp(1j * (angles[..., :, None] - angles[..., None, :]))
+
+
+def widened(matrices: torch.Tensor) -> torch.Tensor:
+    """In float64, or in complex128."""
+    return matrices.to(torch.promote_types(matrices.dtype, torch.float64))
 
 
 def minus_product(B: torch.Tensor, M: torch.Tensor, X: torch.Tensor) -> torch.Tensor:
@@ -52,8 +64,12 @@ def minus_product(B: torch.Tensor, M: torch.Tensor, X: torch.Tensor) -> torch.Te
 
     So each is split, and the leading parts are so short that their product is exact in any order of summation.
     """
-    if X.dtype != torch.float64:
-        return B - M.double() @ X.double()
+    if X.dtype.to_real() != torch.float64:
+        return B - widened(M) @ widened(X)
+    if X.is_complex():
+        B, M, parts = B.to(X.dtype), torch.cat([M.real, M.imag], -1), (X.real, -X.imag, X.imag, X.real)
+        real, imaginary = torch.cat(parts[:2], -2), torch.cat(parts[2:], -2)
+        return torch.complex(minus_product(B.real, M, real), minus_product(B.imag, M, imaginary))
 
     def leading(operand: torch.Tensor, depth: int) -> torch.Tensor:
         bits = (52 - operand.shape[depth].bit_length()) // 2
@@ -67,15 +83,15 @@ def minus_product(B: torch.Tensor, M: torch.Tensor, X: torch.Tensor) -> torch.Te
 
 def residual_rows(A: torch.Tensor, L: torch.Tensor, rows: int = 2048) -> Iterator[tuple[int, int, torch.Tensor]]:
     """The lower triangle of L Lᵀ - A in float64, a few rows at a time, each lot with its first row and its end."""
-    n, L = A.shape[-1], L.double()
+    n, L = A.shape[-1], widened(L)
     for start in range(0, n, rows):
         end = min(n, start + rows)
-        yield start, end, (L[..., start:end, :] @ L[..., :end, :].mT - A[..., start:end, :end]).tril_(start)
+        yield start, end, (L[..., start:end, :] @ L[..., :end, :].mH - A[..., start:end, :end]).tril_(start)
 
 
 def errors(A: torch.Tensor, L: torch.Tensor, rows: int = 2048) -> torch.Tensor:
     """E of each member: its largest |L Lᵀ - A|ᵢⱼ / sqrt(aᵢᵢ aⱼⱼ), in eps, evaluated in float64. NaN stays NaN."""
-    unit = A.diagonal(dim1=-2, dim2=-1).double().rsqrt()
+    unit = A.diagonal(dim1=-2, dim2=-1).real.double().rsqrt()
     worst = [
         (residual * unit[..., start:end, None] * unit[..., None, :end]).abs().amax((-2, -1))
         for start, end, residual in residual_rows(A, L, rows)
@@ -104,7 +120,7 @@ def distance(A: torch.Tensor, L: torch.Tensor) -> float:
 def promised_error(A: torch.Tensor, torch_error: float) -> float:
     """The largest E that full precision allows, given torch's E on the same input."""
     root = math.sqrt(A.shape[-1])
-    floor = max(16, root / 2) if A.dtype == torch.float32 else max(64, root)
+    floor = max(16, root / 2) if A.dtype.to_real() == torch.float32 else max(64, root)
     return max(floor, 2 * torch_error) if math.isfinite(torch_error) else floor
 
 
@@ -113,8 +129,8 @@ def residuals(M: torch.Tensor, X: torch.Tensor, B: torch.Tensor) -> torch.Tensor
 
     It is the least relative change to the entries of M and B that makes X exact, so no choice of units can hide in it.
     """
-    scale = (M.double().abs() @ X.double().abs()).add_(B.abs()).clamp_(min=torch.finfo(torch.float64).tiny)
-    return minus_product(B, M, X).abs_().div_(scale).amax((-2, -1)) / torch.finfo(X.dtype).eps
+    scale = (widened(M).abs() @ widened(X).abs()).add_(B.abs()).clamp_(min=torch.finfo(torch.float64).tiny)
+    return minus_product(B, M, X).abs().div_(scale).amax((-2, -1)) / torch.finfo(X.dtype).eps
 
 
 def residual(M: torch.Tensor, X: torch.Tensor, B: torch.Tensor) -> float:
@@ -127,8 +143,8 @@ def normwise_residuals(A: torch.Tensor, X: torch.Tensor, B: torch.Tensor) -> tor
 
     The norm is the maximum norm, in units in which the diagonal of the positive-definite A is 1.
     """
-    unit = A.diagonal(dim1=-2, dim2=-1).double().sqrt()[..., None]
-    missed, norm = (minus_product(B, A, X) / unit).abs_().amax(-2), (A / unit / unit.mT).abs_().sum(-1).amax(-1)
+    unit = A.diagonal(dim1=-2, dim2=-1).real.double().sqrt()[..., None]
+    missed, norm = (minus_product(B, A, X) / unit).abs().amax(-2), (A / unit / unit.mT).abs().sum(-1).amax(-1)
     scale = norm[..., None] * (X * unit).abs().amax(-2) + (B / unit).abs().amax(-2)
     return (missed / scale.clamp_(min=torch.finfo(torch.float64).tiny)).amax(-1) / torch.finfo(X.dtype).eps
 

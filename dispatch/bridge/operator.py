@@ -39,6 +39,7 @@ class Operator(Op):
 
     schema: str  # saved graphs name it, so it never changes
     synchronises = False  # if so, a compiler has to keep it out of CUDA graphs
+    results_share_batch = False  # if not, those after the first have only the first operand's batch
     keep: Callable[..., Sequence[Tensor | None]]  # from the operands and the results
     pull_back: Callable[..., Sequence[Tensor | None]]
     push_forward: Callable[..., Tensor]
@@ -106,7 +107,8 @@ class Operator(Op):
     def on_shards(self, inputs: Inputs, options: tuple[Any, ...]) -> Any:
         self.shapes(*inputs, *options)
         (name, _), absent = self.labels(*options), [None] * (inputs[-1] is None)
-        return shardwise(name, lambda *shards: self(*shards, *absent, *options), operands_of(self, inputs))
+        operands = operands_of(self, inputs)
+        return shardwise(name, lambda *shards: self(*shards, *absent, *options), operands, self.results_share_batch)
 
     def __call__(self, *arguments: Any) -> Any:
         return self.shortest_way(arguments[: self.count], arguments[self.count :])
@@ -188,7 +190,7 @@ class Operator(Op):
         return tangent if outputs == 1 else (tangent, *[None] * (outputs - 1))
 
     def vmap(self, info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
-        """The mapped dimension becomes the first of the batch. Later results have the first operand's batch."""
+        """The mapped dimension becomes the first of the batch."""
         inputs, dims = list(arguments[: self.count]), list(in_dims[: self.count])
         if self.takes_sizes and inputs[-1] is not None and (dims[0] is None) != (dims[-1] is None):
             unmapped = 0 if dims[0] is None else -1  # sizes do not broadcast
@@ -205,6 +207,8 @@ class Operator(Op):
         results = self.operator(*operands, *arguments[self.count :])
         if not isinstance(results, tuple):
             return results, 0
+        if self.results_share_batch:
+            return results, (0,) * len(results)
         if dims[0] is None:
             return results, (0, *[None] * (len(results) - 1))
         return (results[0], *(each.flatten(0, paddings[0]) for each in results[1:])), (0,) * len(results)

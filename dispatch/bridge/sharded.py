@@ -100,14 +100,14 @@ def refuse_second_derivative(gradient: torch.Tensor) -> None:
         )
 
 
-def shardwise(op: str, function: Callable[..., Any], operands: Operands) -> Any:
-    """The function's first result has the broadcast batch. Any others have the first operand's."""
+def shardwise(op: str, function: Callable[..., Any], operands: Operands, share_batch: bool) -> Any:
+    """The function's first result has the broadcast batch. Others have the first operand's, or `share_batch`."""
     results, splits = function(*local_shards(op, operands)), split_dims(op, operands)
     batches = [each.batch for each in operands]
     whole, mesh = torch.broadcast_shapes(*batches), operands[0].tensor.device_mesh
     wrapped = []
     for index, local in enumerate(results if isinstance(results, tuple) else (results,)):
-        batch = batches[0] if index else whole
+        batch = batches[0] if index and not share_batch else whole
         shape = torch.Size((*batch, *local.shape[len(batch) :]))  # shards may be uneven
         placements = placements_for(batch, whole, splits, dist.tensor.Replicate())
         stride = torch.empty(shape, device="meta").stride()

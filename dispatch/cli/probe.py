@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dispatch import __version__
-from dispatch.call import Call, Capabilities, Inputs, Sample
+from dispatch.call import Call, Capabilities, Inputs, Sample, View
 from dispatch.cli.survey import Job, compile_jobs, distinct_jobs, one_of_each, program_of
 from dispatch.ops.factor import plain_factor
 from dispatch.planning.selection import ROUTES, Unmet, first_unmet
@@ -105,20 +105,23 @@ def fault_in(sample: Sample, device: Capabilities) -> str | None:
 
 def agrees(result: torch.Tensor, expected: torch.Tensor) -> bool:
     """To 1/256 of each entry or of a typical one. Rounding stays far below that, even in fp8."""
-    expected = expected.double()
+    wide = torch.promote_types(expected.dtype, torch.float64)
+    result, expected = result.to(wide), expected.to(wide)
     typical = expected.abs().sum().item() / max(1, expected.numel())
-    return torch.allclose(result.double(), expected, rtol=2**-8, atol=2**-8 * typical)
+    return torch.allclose(result, expected, rtol=2**-8, atol=2**-8 * typical)
 
 
-def signs(shape: tuple[int, ...], seed: int) -> torch.Tensor:
+def signs(view: View, seed: int) -> torch.Tensor:
     """Entries of -1, 0 and 1, which fp8 and all wider formats hold exactly. No row can stand in for another."""
-    return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    shape, generator = (*view.shape, 2)[: view.dim() + view.is_complex()], torch.Generator().manual_seed(seed)
+    parts = torch.randint(-1, 2, shape, generator=generator, dtype=torch.float64)
+    return torch.view_as_complex(parts) if view.is_complex() else parts
 
 
 def known_inputs(call: Call) -> Inputs:
-    """By the operands' names. Every entry is an integer that float32 holds exactly."""
-    diagonal = 2 ** math.ceil(math.log2(4 * math.sqrt(call.n)))  # which keeps L's condition number under 2
-    L = signs(call.matrix.shape, 0).tril(-1) + diagonal * torch.eye(call.n, dtype=torch.float64)
-    known = {"A": L @ L.mT, "L": L, "T": L, "sizes": torch.linspace(0, call.n, len(L)).long()}
+    """By the operands' names. Unless the operation changes them, all entries are integers that float32 holds."""
+    diagonal = 2 ** math.ceil(math.log2(4 * math.sqrt(call.n)))  # which keeps a real L's condition number under 2
+    L = signs(call.matrix, 0).tril(-1) + diagonal * torch.eye(call.n, dtype=torch.float64)
+    known = {"A": L @ L.mH, "L": L, "T": L, "sizes": torch.linspace(0, call.n, len(L)).long()}
     named = enumerate(zip(call.op.operands, call.inputs, strict=True), 1)
-    return tuple(view and known.get(name, signs(view.shape, seed)) for seed, (name, view) in named)
+    return call.op.known(tuple(view and known.get(name, signs(view, seed)) for seed, (name, view) in named))

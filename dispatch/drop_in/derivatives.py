@@ -70,12 +70,15 @@ class InstalledFactor(torch.autograd.Function):
 
 
 def with_our_derivative(original: Any) -> Callable[..., Any]:
-    """Stands in torch's autograd layer. Takes only a plain A that has no tangent and gets our kernels."""
+    """Stands in torch's autograd layer. Takes only a plain A that has no tangent and gets our kernels.
+
+    A complex one keeps torch's formula for its gradient, whose solves run here all the same.
+    """
     apply = super(torch.autograd.Function, InstalledFactor).apply  # type: ignore[misc]
 
     def kernel(keyset: torch.DispatchKeySet, A: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
         options, plan = ("cholesky_ex", upper, "full", installed_tier()), None
-        if not torchs_own.active and are_plain(A) and not has_tangent(A):
+        if not torchs_own.active and are_plain(A) and not has_tangent(A) and not (A.requires_grad and A.is_complex()):
             plan = plan_for(FACTOR, options, None, describe(A), None)
         if plan is None or plan.record.tier == "torch":
             return original.call_boxed(keyset, A, upper=upper, check_errors=check_errors)
@@ -114,7 +117,7 @@ class InstalledSolve(torch.autograd.Function):
 def is_large(op: Operator, inputs: Inputs, options: Any) -> bool:
     """Whether our gradient for the matrix is needed, and worth its host time. Torch has not checked the shapes yet."""
     matrix, B = inputs[0], inputs[-1]
-    if not matrix.requires_grad or not are_plain(matrix, B) or matrix.dim() < 2 or B.dim() < 2:
+    if not matrix.requires_grad or matrix.is_complex() or not are_plain(matrix, B) or matrix.dim() < 2 or B.dim() < 2:
         return False
     columns = B.shape[op.columns_along(*options[:-1]) or -1]
     return columns > 0 and max(matrix.numel(), B.numel() // columns * matrix.shape[-1]) >= LEAST_ENTRIES

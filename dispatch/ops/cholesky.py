@@ -88,8 +88,9 @@ def explain(
     if is_sharded(A):
         A = local_shards("cholesky", operands_of(FACTOR, (A, None)))[0]
     if not are_plain(A):  # it has no address, so take an aligned one
-        ragged = None if sizes is None else (A.shape[:-2], contiguous_strides(A.shape[:-2]), torch.int64, A.device, 0)
-        return plan_for(FACTOR, options, None, (A.shape, A.stride(), A.dtype, A.device, 0), ragged).record
+        place = A.device, 0, False
+        ragged = None if sizes is None else (A.shape[:-2], contiguous_strides(A.shape[:-2]), torch.int64, *place)
+        return plan_for(FACTOR, options, None, (A.shape, A.stride(), A.dtype, *place), ragged).record
     if sizes is not None and not are_plain(sizes):
         sizes = A.new_empty(A.shape[:-2], dtype=torch.int64)
     return plan_into(A, sizes, out if out is not None and are_plain(out) else None, options).record

@@ -25,7 +25,7 @@ def cholesky_inverse(L: Tensor, upper: bool = False, *, out: Tensor | None = Non
 class CholeskyInverse(Operator):
     name, operands = "cholesky_inverse", ("L",)
     schema = "cholesky_inverse(Tensor L, bool upper, str? tier) -> Tensor"
-    cpu_kernel, skips_repeats = "cholesky_inverse", True
+    cpu_kernel, skips_repeats, takes_complex = "cholesky_inverse", True, True
 
     def shapes(self, L: Tensor, *_: object) -> Shapes:
         check_matrices(self.name, "L", L.shape, L.dtype)
@@ -42,16 +42,16 @@ class CholeskyInverse(Operator):
         return torch_tier.torchs_own(torch.cholesky_inverse, L.mT, not upper).transpose_(-2, -1)
 
     def launches(self, tier: Primitives, L: Tensor, Z: Tensor, upper: bool) -> Generator[Launch, None, Tensor]:
-        """Lᵀ V = I,  Z := V Vᵀ,  and returns V.  Solving  L W = I  instead would leave A Z - I far larger."""
+        """Lᴴ V = I,  Z := V Vᴴ,  and returns V.  Solving  L W = I  instead would leave A Z - I far larger."""
         from dispatch.tiers.scaled import scaled_inverse
         from triton_kernels.cholesky.product import launch_identity
 
-        U = L if upper else L.mT
+        U = L if upper else L.mH
         if tier.scales_operands:
             return (yield from scaled_inverse(tier, U, Z))
         yield launch_identity(V := Z.new_empty(Z.shape))
         yield from tier.triangular(U, V, V, Triangle(upper=True, upper_b=True))
-        yield tier.product(V, V.mT, Z, 1.0, "mirrored", upper=True)
+        yield tier.gram(V, Z)
         return V
 
     def keep(self, L: Tensor, Z: Tensor) -> list[Tensor]:

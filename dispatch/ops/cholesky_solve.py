@@ -29,14 +29,14 @@ def cholesky_solve(
 class CholeskySolve(Operator):
     name, operands = "cholesky_solve", ("L", "B")
     schema = "cholesky_solve(Tensor L, Tensor B, bool upper, str? tier) -> Tensor"
-    substitutes = joins_columns = True
+    substitutes = joins_columns = takes_complex = True
     on_torch = staticmethod(torch_tier.cholesky_solve)
 
     def shapes(self, L: Tensor, B: Tensor, *_: object) -> Shapes:
         return [(check_system(self.name, "L", L, B), L.dtype)]
 
     def launches(self, tier: Primitives, L: Tensor, B: Tensor, X: Tensor, upper: bool) -> list[Launch]:
-        return tier.there_and_back(L.mT if upper else L, B, X)
+        return tier.there_and_back(L.mH if upper else L, B, X)
 
     def keep(self, L: Tensor, B: Tensor, X: Tensor) -> list[Tensor]:
         return [L, B, X]
@@ -48,7 +48,8 @@ class CholeskySolve(Operator):
         if for_L is None:
             return [None, None if for_B is None else CHOLESKY_SOLVE(factor, G, upper, tier).sum_to_size(for_B)]
         n, columns = G.shape[-2:]
-        is_final = are_final(factor, X, G)  # asked first, as a tracer would guard on any size that is compared
+        # Asked first, as a tracer would guard on any size that is compared.
+        is_final = are_final(factor, X, G) and not G.is_complex()
         has_plan = is_final and n > LARGEST_TINY and columns <= FEW_COLUMNS and for_L[:-1] == G.shape[:-1]
         if has_plan and (planned := run_on_kernels(BACKWARD, (factor, G, X.contiguous()), (upper, tier))):
             return [planned[1], None if for_B is None else planned[0].sum_to_size(for_B)]

@@ -34,11 +34,12 @@ FAST_FLOAT64_ARCHS = ("sm_80", "sm_90", "sm_100", "gfx90a", "gfx942", "gfx950")
 class Definite(Operator):
     """A plan returns the factor too, if it stored one. That has one member for all that `expand` made of a matrix."""
 
-    factors = skips_repeats = True
+    factors = skips_repeats = takes_complex = True
     after_factor: Callable[..., Plan]  # from the factorization's plan, with this call's record, the call and the setup
 
     def plan(self, record: Record, call: Call, setup: Setup) -> Plan:
-        if record.tier != "torch" and call.results()[0].numel() > 0 and 0 < call.n <= LARGEST_FUSED:
+        has_kernel = record.tier != "torch" and not call.matrix.is_complex()
+        if has_kernel and call.results()[0].numel() > 0 and 0 < call.n <= LARGEST_FUSED:
             return direct_plan(record, call, setup)
         return self.after_factor(factor_plan(record, call.matrix, None, setup), call, setup)
 
@@ -71,7 +72,7 @@ class Ragged(Operator):
     leaves none there.
     """
 
-    factors = True
+    factors = takes_complex = True
 
 
 def factor_plan(record: Record, A: Tensor, sizes: Sizes, setup: Setup) -> Plan:

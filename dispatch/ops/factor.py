@@ -40,7 +40,7 @@ Options = tuple[str, bool, str, str | None]  # the public function's name, upper
 class Factor(Operator):
     name, operands, ranks = "cholesky", ("A", "sizes"), (2, 0, 2, 0)
     schema = "factor(Tensor A, Tensor? sizes, str op, bool upper, str precision, str? tier) -> (Tensor, Tensor)"
-    torch_kernel, factors = "linalg.cholesky_ex", True
+    torch_kernel, factors, takes_complex = "linalg.cholesky_ex", True, True
 
     def labels(self, *options: Any) -> tuple[str, str]:
         op, _, precision, *_ = options
@@ -87,7 +87,7 @@ class Factor(Operator):
     ) -> list[Tensor | None]:
         """L⁻ᴴ S L⁻¹, where S is the Hermitian matrix whose lower triangle is half that of Lᴴ G."""
         G = without_padding(G, sizes)
-        if are_final(L, G) and (planned := run_on_kernels(BACKWARD, (L, G), (upper, tier))):
+        if are_final(L, G) and not L.is_complex() and (planned := run_on_kernels(BACKWARD, (L, G), (upper, tier))):
             return [without_padding(planned[0], sizes), None]
         L, G = (L.mH, G.mH) if upper else (L, G)
         S = PRODUCT(L.mH, G, 0.5, "mirrored", True, tier)
@@ -119,6 +119,8 @@ class Factor(Operator):
             if tuning.config_for("gluon", 1, 16384, dtype, Setup(device)).portable_depth < 16384:
                 yield sample("gluon", 512, replace(forcing[0], portable_depth=1), ragged=ragged)
             yield from (sample("triton", n, tiles, ragged=ragged) for n in (3, 448))
+        for tier, n in ("gluon", 8), ("gluon", 16), ("gluon", 96), ("triton", 12), ("triton", 96):
+            yield Sample(tier, plain_factor(5, n, dtype.to_complex(), where, ragged=n > 32))
         if dtype == torch.float32:
             yield sample("gluon", 72, IN_WARPS)  # in float64 that of n = 64 runs the same kernel
             for precision in ("fast", "coarse") if device.sm in NATIVE_FP8 else ("fast",):

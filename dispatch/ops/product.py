@@ -18,7 +18,7 @@ SHORTEST_RUN = 256
 class Product(Operator):
     """scale x A B: the "whole" of it, its "lower" triangle, or that "mirrored". With `upper`, A is upper triangular."""
 
-    name, operands, torch_kernel = "product", ("A", "B"), "matmul"
+    name, operands, torch_kernel, takes_complex = "product", ("A", "B"), "matmul", True
     schema = "product(Tensor A, Tensor B, float scale, str part, bool upper, str? tier) -> Tensor"
 
     def shapes(self, A: Tensor, B: Tensor, *_: object) -> Shapes:

@@ -63,7 +63,7 @@ def solve_refined(full: Op, inputs: Inputs, options: tuple[str, str | None], nee
     """
     (record, run), (A, B), (_, tier) = plan(full, inputs, options), inputs, options
     (shape, _), distinct = full.shapes(A, B, *options)[0], without_repeats(A)
-    may_refine = record.tier != "torch" and not needs_factor
+    may_refine = record.tier != "torch" and not needs_factor and not A.is_complex()
     pays = may_refine and refinement_pays(distinct.shape, shape, A.dtype, setup_for(A.device))
     tried = pays and has_one_batch_stride(distinct.expand(*shape[:-2], -1, -1))  # or every step would copy A
     X, steps, ran = refine(distinct, B.expand(shape), tier) if tried else (None, 0, [])

@@ -35,7 +35,7 @@ def solve_triangular(
 class SolveTriangular(Operator):
     name, operands = "solve_triangular", ("T", "B")
     schema = "solve_triangular(Tensor T, Tensor B, bool upper, bool left, bool unitriangular, str? tier) -> Tensor"
-    substitutes = joins_columns = True
+    substitutes = joins_columns = takes_complex = True
     on_torch = staticmethod(torch_tier.solve_triangular)
 
     def shapes(self, T: Tensor, B: Tensor, upper: bool, left: bool, *_: object) -> Shapes:

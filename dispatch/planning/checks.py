@@ -46,25 +46,30 @@ def check_matrices(op: str, name: str, shape: Sequence[int], dtype: torch.dtype,
         )
 
 
+def check_real(op: str, name: str, dtype: torch.dtype) -> None:
+    if not dtype.is_floating_point or dtype not in DTYPES:
+        error = NotImplementedError if dtype.is_floating_point or dtype.is_complex else RuntimeError
+        raise error(f"{op}: {name} must be float32 or float64, not {dtype}. Convert a real {name} with to().")
+
+
 def check_system(
-    op: str, name: str, matrix: Tensor, B: Tensor, *, left: bool = True, square: bool = True
+    op: str, name: str, matrix: Tensor, B: Tensor, *, left: bool = True, square: bool = True, other: str = "B"
 ) -> tuple[int, ...]:
     """Returns the result's shape."""
     check_matrices(op, name, matrix.shape, matrix.dtype, square)
-    check_alike(op, name, matrix, "B", B)
-    check_matrices(op, "B", B.shape, B.dtype, square=False)
+    check_alike(op, name, matrix, other, B)
+    check_matrices(op, other, B.shape, B.dtype, square=False)
     if B.shape[-2 if left else -1] != matrix.shape[-1]:
         wanted = f"{matrix.shape[-1]} {'rows' if left else 'columns'}"
-        raise RuntimeError(f"{op}: incompatible shapes, {both_shapes(name, matrix, 'B', B)}. B must have {wanted}.")
-    batch = common_batch(op, name, matrix, "B", B, B.shape[:-2])
+        shapes = both_shapes(name, matrix, other, B)
+        raise RuntimeError(f"{op}: incompatible shapes, {shapes}. {other} must have {wanted}.")
+    batch = common_batch(op, name, matrix, other, B, B.shape[:-2])
     return (*batch, matrix.shape[-2] if left else B.shape[-2], B.shape[-1])
 
 
 def check_points(op: str, A: Tensor, x: Tensor) -> tuple[int, ...]:
     """For real covariances and vectors. Returns the batch to which they broadcast."""
-    if not A.dtype.is_floating_point or A.dtype not in DTYPES:
-        error = NotImplementedError if A.dtype.is_floating_point or A.dtype.is_complex else RuntimeError
-        raise error(f"{op}: A must be float32 or float64, not {A.dtype}. Convert a real A with to().")
+    check_real(op, "A", A.dtype)
     check_matrices(op, "A", A.shape, A.dtype)
     check_alike(op, "A", A, "x", x)
     if x.dim() == 0 or x.shape[-1] != A.shape[-1]:

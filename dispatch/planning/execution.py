@@ -34,13 +34,20 @@ def describe(tensor: torch.Tensor | None) -> Description:
     """All of a tensor that can change a plan. A plain tuple, since a warm call has no time to build an object."""
     if tensor is None:
         return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, read_address(tensor) % ALIGNMENT
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        read_address(tensor) % ALIGNMENT,
+        tensor.is_conj(),
+    )
 
 
 def call_of(op: Op, options: tuple[Any, ...], kind: list[Any], numbers: Iterator[int]) -> Call:
-    def view(rank: int, dtype: torch.dtype, device: torch.device, misalignment: int) -> Any:
+    def view(rank: int, dtype: torch.dtype, device: torch.device, misalignment: int, conjugated: bool) -> Any:
         shape, strides = tuple(islice(numbers, rank)), tuple(islice(numbers, rank))
-        return View(shape, strides, dtype, device, misalignment // dtype.itemsize)
+        return View(shape, strides, dtype, device, misalignment // dtype.itemsize, conjugated=conjugated)
 
     out, *inputs = (each and view(each[0], *each[1]) for each in kind)
     return Call(op, tuple(inputs), options[:-1], options[-1], out)

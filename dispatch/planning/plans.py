@@ -19,7 +19,7 @@ from dispatch.planning.checks import check_grids
 from dispatch.planning.folding import Folding, folding_for, repeats_work, without_repeats
 from dispatch.records import FrozenMapping, Kernel, Record
 from dispatch.runtime import runners
-from dispatch.runtime.capabilities import PRIMITIVES
+from dispatch.runtime.capabilities import COMPLEX_PRIMITIVES, PRIMITIVES
 from dispatch.runtime.program import Memory, Program, View, one_stride
 from dispatch.tiers.known_answers import check_products, kinds_to_check
 
@@ -114,8 +114,8 @@ def broadcast(view: View, rank: int, batch: tuple[int, ...]) -> View:
 
 
 def program_for(tier: str, call: Call, setup: Setup) -> Program:
-    batch = call.batch()
-    primitives = pkgutil.resolve_name(PRIMITIVES[tier])(setup, math.prod(batch), call.matrix)
+    batch, classes = call.batch(), COMPLEX_PRIMITIVES if call.matrix.is_complex() else PRIMITIVES
+    primitives = pkgutil.resolve_name(classes[tier])(setup, math.prod(batch), call.matrix)
 
     def as_batch(view: View, rank: int) -> View:
         whole, count = broadcast(view, rank, batch), math.prod(batch)

@@ -29,8 +29,8 @@ Unmet = tuple[str, str]
 Requirement = Callable[[Call, Capabilities], Unmet | None]
 
 
-def real_dtype(call: Call, device: Capabilities) -> Unmet | None:
-    if call.matrix.dtype not in (torch.float32, torch.float64):
+def has_dtype(call: Call, device: Capabilities) -> Unmet | None:
+    if call.matrix.is_complex() and not call.op.takes_complex:
         return f"it has no {call.matrix.dtype} kernels", "Convert the input to torch.float32 or torch.float64"
     return None
 
@@ -85,8 +85,8 @@ def faster_than_torch(call: Call, device: Capabilities) -> Unmet | None:
 
 # Fastest first.
 ROUTES: dict[str, tuple[Requirement, ...]] = {
-    "gluon": (ampere_or_newer, real_dtype, importable("gluon"), not_interpreted),
-    "triton": (gpu_or_interpreter, real_dtype, importable("triton"), interpreter_works, faster_than_torch),
+    "gluon": (ampere_or_newer, has_dtype, importable("gluon"), not_interpreted),
+    "triton": (gpu_or_interpreter, has_dtype, importable("triton"), interpreter_works, faster_than_torch),
     "torch": (),
 }
 

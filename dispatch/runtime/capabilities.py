@@ -33,6 +33,7 @@ class Capabilities:
     numpy: tuple[int, ...] = ()
     interpreted: bool = False  # TRITON_INTERPRET=1
     import_errors: tuple[tuple[str, str], ...] = ()  # tier, and why its kernels cannot be imported
+    multiprocessors: int = 132  # SMs. A device that is not there is taken to have an H100's
 
     @property
     def sm(self) -> int:
@@ -79,6 +80,7 @@ SHARED_MEMORY = {
 }  # fmt: skip
 # The class of each tier's primitives, whose module imports Triton. The Gluon tier launches portable kernels too.
 PRIMITIVES = {"gluon": "dispatch.tiers.gluon:Gluon", "triton": "dispatch.tiers.portable:Portable"}
+COMPLEX_PRIMITIVES = {"gluon": "dispatch.tiers.gluon:GluonComplex", "triton": "dispatch.tiers.complex:Complex"}
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -117,4 +119,5 @@ def of_device(device: torch.device) -> Capabilities:
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return describe("hip", properties.gcnArchName.split(":")[0], properties.name)
-    return describe("cuda", f"sm_{properties.major}{properties.minor}", properties.name)
+    found = describe("cuda", f"sm_{properties.major}{properties.minor}", properties.name)
+    return replace(found, multiprocessors=properties.multi_processor_count)

@@ -107,6 +107,8 @@ def variant_of(launch: Launch) -> Variant:
                 aligned.append(path)
             with asking_triton():
                 return mangle_type(value)
+        if isinstance(value, float):  # the kernel must say `tl.float64`, or an ordinary launch would round it
+            return "fp64"
         if value is None or isinstance(value, tl.constexpr) or (specialise and value == 1):
             constants.append((path, constant(getattr(value, "value", value))))
             return "constexpr"

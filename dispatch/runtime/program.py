@@ -53,6 +53,7 @@ class View(PassesForTensor):
     device: torch.device
     offset: int = 0  # in elements, from an aligned address
     memory: Memory = field(default_factory=Memory, compare=False)
+    conjugated: bool = False  # lazily: its memory holds the conjugates of its values
 
     @staticmethod
     def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "View":
@@ -94,6 +95,26 @@ class View(PassesForTensor):
     @property
     def mT(self) -> "View":
         return self.permute(*range(self.dim() - 2), -1, -2)
+
+    @property
+    def mH(self) -> "View":
+        return self.mT.conj()
+
+    def is_complex(self) -> bool:
+        return self.dtype.is_complex
+
+    def is_conj(self) -> bool:
+        return self.conjugated
+
+    def conj(self) -> "View":
+        return replace(self, conjugated=not self.conjugated) if self.is_complex() else self
+
+    @property
+    def real(self) -> "View":
+        if not self.is_complex():
+            return self
+        strides = tuple(2 * stride for stride in self.strides)
+        return View(self.shape, strides, self.dtype.to_real(), self.device, 2 * self.offset, self.memory)
 
     def expand(self, shape: Sequence[int]) -> "View":
         added = len(shape) - self.dim()

@@ -120,7 +120,7 @@ def interpret(program: Program, device: torch.device, inputs: Inputs, *places: P
     for view, real in zip((*program.results, *program.inputs), (*results, *inputs), strict=False):
         # An interpreter writes every argument back, which would part a lazy clone from its source. So it gets a copy.
         storage = real.untyped_storage().clone() if is_copy_on_write(real) else real.untyped_storage()
-        memories[view.memory] = storage, real.storage_offset() - view.offset
+        memories[view.memory] = storage, real.storage_offset() * real.element_size() - view.data_ptr()
     for memory in scratch_of(program):  # bits that are NaN in every floating-point type
         memories[memory] = torch.full([memory.size], 255, dtype=torch.uint8, device=device).untyped_storage(), 0
 
@@ -129,7 +129,7 @@ def interpret(program: Program, device: torch.device, inputs: Inputs, *places: P
             return value
         storage, origin = memories[view.memory]
         tensor = torch.empty(0, dtype=view.dtype, device=device)
-        tensor.set_(storage, origin + view.offset, view.shape, view.strides)
+        tensor.set_(storage, origin // view.element_size() + view.offset, view.shape, view.strides)
         return tensor if view is value else rebased(value, tensor)
 
     with numpy.errstate(all="ignore"):  # kernels compute NaN where nothing is kept

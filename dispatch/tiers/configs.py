@@ -100,6 +100,32 @@ SCALED_AT_ANY_SIZE = SolveConfig(
 
 
 @dataclass(frozen=True)
+class PivotConfig:
+    """The numbers of `pivoted_cholesky`. No table changes them."""
+
+    # From this order, several CTAs of `pivoted_columns` share a matrix, if there are SMs for at least `least_team`.
+    team_order: int = 256
+    least_team: int = 4
+    # The steps in a panel, for such a team and for a lone CTA.
+    team_width: int = 256
+    lone_width: int = 64
+    # With this many rows for each step, there is just one panel. Others would need n x n entries of scratch.
+    rows_a_column: int = 8
+
+
+@dataclass(frozen=True)
+class UpdateConfig:
+    """The numbers of `cholesky_update`. No table changes them."""
+
+    # Above this order, the Gluon tier takes a solve for each column of V, up to so many columns and entries of V.
+    solved_order: int = 64
+    solved_columns: int = 8
+    solved_entries: int = 1 << 16
+    # Up to this batch, each round of `reflect` is a launch with a warp for each block. Beyond, a warp has a matrix.
+    spread_batch: int = 1024
+
+
+@dataclass(frozen=True)
 class Variants:
     """A launch on fewer entries takes neither vector accesses nor the smallest tiles, and so shares a kernel that
     others need anyway. Such a call waits for the host, and each variant takes seconds to compile.

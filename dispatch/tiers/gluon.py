@@ -8,16 +8,21 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from dispatch.runtime.capabilities import SHARED_MEMORY
 from dispatch.runtime.program import Launch, reserving
 from dispatch.tiers import tuning
 from dispatch.tiers.blocked import Triangle, factor_blocked, width
-from dispatch.tiers.configs import LARGEST_TINY, Batches, GluonConfig, Setup, arithmetic_for
+from dispatch.tiers.complex import Complex
+from dispatch.tiers.configs import LARGEST_TINY, Batches, GluonConfig, PivotConfig, Setup, arithmetic_for
 from dispatch.tiers.portable import Portable
+from gluon_kernels.factor.complex_local import launch_complex_local
+from gluon_kernels.factor.complex_panel import flags_for, launch_complex_panel
 from gluon_kernels.factor.cta_local import launch_cta_local
 from gluon_kernels.factor.lane_local import launch_lane_local
+from gluon_kernels.factor.pivoted_columns import MOST_CTAS, ROWS, launch_pivoted_columns
 from gluon_kernels.factor.prepare import Scratch, launch_prepare, scratch_for
 from gluon_kernels.factor.ryuko_panel import launch_panel
 from gluon_kernels.factor.split_update import launch_split_update
@@ -34,9 +39,11 @@ from gluon_kernels.solve.tile_solve import launch_tile_solve
 from gluon_kernels.solve.vector_solve import launch_vector_solve
 from gluon_kernels.solve.warp_gaussian import launch_warp_gaussian
 from gluon_kernels.solve.warp_solve import launch_warp_solve
+from gluon_kernels.sync.schedule import COUNTER_STRIDE
 from gluon_kernels.tile.strided import Operands
 from triton_kernels.cholesky.packed import Packed
 from triton_kernels.cholesky.packed_update import launch_packed_update
+from triton_kernels.cholesky.pivoted import Pivoting
 from triton_kernels.cholesky.sheet_product import SheetProduct
 
 LARGEST_LANE_LOCAL = {torch.float32: 8, torch.float64: 4}
@@ -61,6 +68,8 @@ def otherwise(*_: Any) -> bool:
 
 
 class Gluon(Portable):
+    solves_in_one_launch = True
+
     def __init__(self, setup: Setup, batch: int, matrix: Tensor) -> None:
         super().__init__(setup, batch, matrix)
         self.flags, self.pdl, self.lane_order = Flags(matrix), self.device.has_dependent_launch, self.config.lane_order
@@ -98,6 +107,20 @@ class Gluon(Portable):
         batch, n, _ = U.shape
         wastes_lanes = n <= self.lane_order and batch > self.config.gradient_batch
         return launch_tile_gradient(U, G, gA, self.pdl) if LARGEST_TINY < n <= 32 and not wastes_lanes else None
+
+    def pivoted_panels(self, config: PivotConfig) -> tuple[int, Callable[[Pivoting, slice], Launch]]:
+        """Few large matrices share out the SMs. One CTA on each is sure to fit."""
+        batch, n, _ = self.size
+        ctas = min(self.device.multiprocessors // batch, triton.cdiv(n, ROWS.value), MOST_CTAS.value)
+        if n < config.team_order or ctas < config.least_team:
+            return super().pivoted_panels(config)
+        candidates = self.flags.words.new_empty(batch, 4, MOST_CTAS.value, dtype=torch.float64)
+
+        def panel(job: Pivoting, columns: slice) -> Launch:
+            arrivals = self.flags.take(batch * COUNTER_STRIDE.value)
+            return launch_pivoted_columns(job.arguments(), columns, candidates, arrivals, ctas)
+
+        return config.team_width, panel
 
     def sheet_product(self, product: SheetProduct) -> Launch:
         return first_fit(SHEET_PRODUCTS, self, product)(self, product)
@@ -143,6 +166,23 @@ class Gluon(Portable):
             return super()._update(B2, X2, T21, X1, form)
         product = Product(B2, X2, T21, X1, -1.0, upper_b=form.upper_b)
         return first_fit(PRODUCTS, self, product)(self, product)
+
+
+class GluonComplex(Complex):
+    def __init__(self, setup: Setup, batch: int, matrix: Tensor) -> None:
+        super().__init__(setup, batch, matrix)
+        self.flags = Flags(matrix)
+
+    def factor_columns(self, A: Tensor, L: Tensor, info: Tensor) -> Iterator[Launch]:
+        batch, n, _ = A.shape
+        if n <= 32:
+            yield launch_complex_local(A, L, info, self.pdl)
+        else:
+            interleaved = max(1, (self.setup.given(GluonConfig) or GluonConfig()).cohort_rows // n)
+            yield launch_complex_panel(A, L, self.flags.take(flags_for(batch, n)), interleaved, self.pdl)
+
+    def prologue(self) -> list[Launch]:
+        return self.flags.launch_clear(self.pdl)
 
 
 class Factorization:

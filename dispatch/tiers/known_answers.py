@@ -89,6 +89,7 @@ KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
     "one_q4_128": lambda given: [of_packed(given, (given["num_warps"], 1))],
     "one_a_warp": lambda given: [IN_ONE_WARP] if given["FACTOR"].dtype == torch.float64 else [],
     "ryuko_panel": lambda given: [of_packed(given, (1, 1))],
+    "complex_panel": lambda given: [Kind("unscaled_product", given["FACTOR"].dtype, "full", (1, 1))],
     "split_update": of_split_update,
     "hopper_panel": lambda given: [of_packed(given, (4, 1)), of_warpgroup(given["PRECISION"])],
     "hopper_update": lambda given: [of_warpgroup(given["PRECISION"])],
@@ -103,6 +104,7 @@ KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
     "packed_update": lambda given: [of_dot(given, "FACTOR", "split fp16" if given["PRECISION"] == "full" else "fp16")],
     "dot_update": lambda given: [of_dot(given, "C")],
     "dot_product": lambda given: [of_dot(given, "C")],
+    "complex_product": lambda given: [of_dot(given, "C")],
     "solve_gradient": lambda given: [of_dot(given, "GL")],
 }
 

@@ -4,7 +4,7 @@ Each takes tensors with one batch dimension. Importing this module imports Trito
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,13 +13,14 @@ from dispatch.runtime.capabilities import CDNA
 from dispatch.runtime.program import Launch
 from dispatch.tiers import tuning
 from dispatch.tiers.blocked import LOWER, UPPER, Triangle, factor_blocked, solve_blocked, width
-from dispatch.tiers.configs import LARGEST_TINY, Setup, SolveConfig, TritonConfig, Variants, arithmetic_for
+from dispatch.tiers.configs import LARGEST_TINY, PivotConfig, Setup, SolveConfig, TritonConfig, Variants, arithmetic_for
 from triton_kernels.cholesky.column import launch_columns, pending_for
 from triton_kernels.cholesky.elimination import launch_eliminate
 from triton_kernels.cholesky.gaussian import launch_gaussian_tile
 from triton_kernels.cholesky.packed import packed_for
 from triton_kernels.cholesky.packed_update import launch_packed_update
 from triton_kernels.cholesky.panel import WIDTH, launch_block
+from triton_kernels.cholesky.pivoted import Pivoting, launch_pivoted_panel
 from triton_kernels.cholesky.product import launch_product
 from triton_kernels.cholesky.sheet_product import SheetProduct, launch_sheet_product
 from triton_kernels.cholesky.sheets import fits_sheets
@@ -32,6 +33,8 @@ PANEL_WIDTH = 128  # with a packed copy. A panel rounds an entry once for each 3
 
 class Portable:
     """For one call, whose matrices are of the given batch and order."""
+
+    solves_in_one_launch = False  # for one right-hand side, at any order
 
     def __init__(self, setup: Setup, batch: int, matrix: Tensor) -> None:
         self.setup, self.device, self.config = setup, setup.device, setup.given(SolveConfig) or SolveConfig()
@@ -73,15 +76,27 @@ class Portable:
         return solve_blocked(T, B, X, form, self._is_panel, self._panel, self._update)
 
     def there_and_back(self, L: Tensor, B: Tensor, X: Tensor) -> list[Launch]:
-        """L Y = B,  Lᵀ X = Y"""
+        """L Y = B,  Lᴴ X = Y"""
         self.numbers |= vars(self.config)
         if self._in_lanes(X):
             return [self._by_lanes(L, B, X, LOWER, and_back=True)]
-        return [*self.triangular(L, B, X, LOWER), *self.triangular(L.mT, X, X, UPPER)]
+        return [*self.triangular(L, B, X, LOWER), *self.triangular(L.mH, X, X, UPPER)]
 
     def product(self, A: Tensor, B: Tensor, C: Tensor, scale: float, part: str, upper: bool) -> Launch:
         """C := scale x A B. See `ops.product` for `part` and `upper`."""
         return launch_product(C, A, B, scale, part, upper, *self._tiling(C))
+
+    def gram(self, V: Tensor, Z: Tensor) -> Launch:
+        """Z := V Vᴴ, for an upper triangular V."""
+        return self.product(V, V.mT, Z, 1.0, "mirrored", upper=True)
+
+    def minus_product(self, source: Tensor | None, C: Tensor, A: Tensor, B: Tensor) -> Launch:
+        """C := source - A B, where None stands for zeros."""
+        return self.product(A, B, C, -1.0, "whole", False) if source is None else self._update(source, C, A, B, LOWER)
+
+    def pivoted_panels(self, config: PivotConfig) -> tuple[int, Callable[[Pivoting, slice], Launch]]:
+        """How many steps of `pivoted_cholesky` make a panel, and its launcher."""
+        return config.lone_width, launch_pivoted_panel
 
     def fused(self, A: Tensor, B: Tensor | None, X: Tensor, info: Tensor) -> Launch:
         """X := A⁻¹ B, or with no B the log-determinant, up to the order LARGEST_FUSED."""

@@ -1,13 +1,15 @@
 """A stand-in for the Gluon interpreter that Triton lacks: it runs unmodified kernels on CPU tensors with NumPy.
 
-Programs run one after another and layouts are ignored, so it checks arithmetic, indices and masks, but not races.
-It is stricter than a GPU where it can be. An access outside a tensor's storage raises, fresh shared memory and
-masked loads hold NaN, an asynchronous copy lands only when it is waited for, and a wait that cannot end raises.
+Layouts are ignored, and programs run one after another unless the launch is cooperative. So it checks arithmetic,
+indices and masks, but not races. It is stricter than a GPU where it can be. An access outside a tensor's storage
+raises, fresh shared memory and masked loads hold NaN, an asynchronous copy lands only when it is waited for, and a wait
+that cannot end raises.
 """
 
 import ast
 import functools
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,7 +26,15 @@ GLUON_DTYPES = {np.dtype(code): dtype for dtype, code in DTYPES.items()}
 FLOAT8 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 LONGEST_WAIT = 10_000
 
-program = types.SimpleNamespace()
+
+class Program(threading.local):
+    """Which one this thread is running. Those of a cooperative launch have a thread each, and poll until a deadline."""
+
+    id = count = warps = polls = 0
+    deadline = None
+
+
+program, atomics = Program(), threading.Lock()
 
 
 class Partition(threading.local):
@@ -93,7 +103,7 @@ class Pointer:
 
 def load(pointer, mask=None, other=None, volatile=False, **_):
     program.polls += volatile
-    if program.polls > LONGEST_WAIT:
+    if program.polls > LONGEST_WAIT if program.deadline is None else time.monotonic() > program.deadline:
         raise TimeoutError("a program waits for one with a later ticket")
     poison = np.nan if pointer.memory.dtype.kind == "f" else -1
     offsets, mask, result = pointer.active(mask, poison if other is None else other)
@@ -109,8 +119,11 @@ def store(pointer, values, mask=None, **_):
 
 def atomic(combine):
     def operation(pointer, *operands, mask=None, sem=None):
-        old = load(pointer, mask, volatile=sem == "acquire")
-        store(pointer, combine(old, *operands), mask)
+        with atomics:
+            old = load(pointer, mask, volatile=sem == "acquire")
+            store(pointer, combine(old, *operands), mask)
+        if program.deadline is not None and sem == "acquire":
+            time.sleep(1e-4)  # lets the others run
         return old
 
     return operation
@@ -219,7 +232,10 @@ def warpgroup_mma(a, b, total, use_acc=True, is_async=False):
 
 
 def warp_specialize(partitions, warps, registers):
+    state = dict(vars(program))
+
     def work(function, arguments):
+        vars(program).update(state)
         with np.errstate(all="ignore"):
             return function(*arguments)
 
@@ -331,6 +347,11 @@ PTX_HELPERS = {
     "admit_next_launch": nothing,
     "fence_async_global": nothing,
     "mma_float64": mma_v2,
+    "load_pairs": lambda pointer, mask: (load(pointer, mask, 0), load(pointer + 1, mask, 0)),
+    "store_pairs": lambda pointer, real, imaginary, mask: (
+        store(pointer, real, mask),
+        store(pointer + 1, imaginary, mask),
+    ),
 }
 
 
@@ -399,8 +420,16 @@ def run(kernel, *, grid, warmup, **given):
     for name, strides in given.items():
         if hasattr(strides, "vector") and strides.vector.value > 1 and given[name.upper()].data_ptr() % 16:
             raise IndexError("vector access at an unaligned address")
-    program.count, program.warps = grid[0], given["num_warps"]
-    with np.errstate(all="ignore"):
-        for index in reversed(range(program.count)):
-            program.id, program.polls, partition.copies = index, 0, [[]]
+
+    def start(index, deadline=None):
+        vars(program).update(id=index, count=grid[0], warps=given["num_warps"], polls=0, deadline=deadline)
+        partition.copies = [[]]
+        with np.errstate(all="ignore"):
             function(*arguments)
+
+    if given.get("launch_cooperative_grid"):
+        with ThreadPoolExecutor(grid[0]) as threads:
+            list(threads.map(start, range(grid[0]), [time.monotonic() + 120] * grid[0]))
+    else:
+        for index in reversed(range(grid[0])):
+            start(index)

@@ -1,5 +1,6 @@
 """`factor_block`: the whole factorization for n <= 32, with one program a matrix and one row a lane.
 
+It is written in `numbers`, so it serves complex matrices too, but those without `sizes`.
 A tile is a tuple of column vectors and the loops are unrolled, so an entry of L costs one shuffle. Picking
 columns out of a 2-D tile with reductions is several times slower.
 """
@@ -9,9 +10,10 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.lane_rows import load_columns, store_columns
+from triton_kernels.cholesky.numbers import Number, conjugate_at, minus, operand, plus, real_part, times
 from triton_kernels.cholesky.ragged import BAD_SIZE, or_identity, size_of
 from triton_kernels.cholesky.rounding import over_root, root_of
-from triton_kernels.cholesky.strided import load_columns, store_columns
 
 WIDTH = tl.constexpr(32)
 SPAN = tl.constexpr(8)
@@ -20,21 +22,30 @@ NO_FAILURE = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def minus_earlier(column: tl.tensor, finished: tl.tuple, row: tl.tensor) -> tl.tensor:
-    """column - Σ L[:, k] L[row, k], over the `finished` columns of L.
+def minus_earlier(column: Number, finished: tl.tuple, row: tl.tensor) -> Number:
+    """column - Σ L[:, k] conj(L[row, k]), over the `finished` columns of L.
 
     Each subtraction rounds, and 31 errors of one sign would use up the accuracy promise. So products are summed in
     groups of SPAN, except the latest ones, which the next pivot waits for.
     """
     GROUPED: tl.constexpr = max(0, len(finished) - 1) // SPAN * SPAN
     for first in tl.static_range(0, GROUPED, SPAN):
-        group = finished[first] * tl.gather(finished[first], row, 0)
+        group = times(finished[first], conjugate_at(finished[first], row))
         for k in tl.static_range(first + 1, first + SPAN):
-            group += finished[k] * tl.gather(finished[k], row, 0)
-        column -= group
+            group = plus(group, times(finished[k], conjugate_at(finished[k], row)))
+        column = minus(column, group)
     for k in tl.static_range(GROUPED, len(finished)):
-        column -= finished[k] * tl.gather(finished[k], row, 0)
+        column = minus(column, times(finished[k], conjugate_at(finished[k], row)))
     return column
+
+
+@triton.jit
+def finish_column(column: Number, root: tl.tuple, rows: tl.tensor, j: tl.constexpr) -> Number:
+    """Column j of L. The imaginary part of A's diagonal ends here."""
+    if isinstance(column, tl.tensor):
+        return tl.where(rows >= j, over_root(column, root), 0.0)
+    else:
+        return finish_column(column[0], root, rows, j), finish_column(column[1], root, rows, j + 1)
 
 
 @triton.jit
@@ -62,17 +73,17 @@ def factor_block(
     size = size_of(SIZES, member, n)
     given = load_columns(SOURCE, source, member, size, rows)
     finished: tl.tuple = ()
-    pivots = given[0]
+    pivots = real_part(given[0])
     for j in tl.static_range(SIZE):
         row = tl.full([SIZE], j, tl.int32)
         column = minus_earlier(given[j], finished, row)
-        pivots = tl.where(rows == j, column, pivots)
-        finished += (tl.where(rows >= j, over_root(column, root_of(tl.gather(column, row, 0))), 0.0),)
-    store_columns(FACTOR, factor, member, n, rows, or_identity(SIZES, size, finished, rows))
+        pivots = tl.where(rows == j, real_part(column), pivots)
+        finished += (finish_column(column, root_of(tl.gather(real_part(column), row, 0)), rows, j),)
+    store_columns(FACTOR, factor, member, (n, n), rows, or_identity(SIZES, size, finished, rows))
     tl.store(INFO + member, first_failure(SIZES, size, rows, pivots))
 
 
 def launch_block(source: torch.Tensor, factor: torch.Tensor, info: torch.Tensor, sizes: torch.Tensor | None) -> Launch:
     batch, n, _ = source.shape
-    matrices = dict(SOURCE=source, source=source.stride(), FACTOR=factor, factor=factor.stride(), INFO=info)
+    matrices = operand("source", source) | operand("factor", factor) | dict(INFO=info)
     return factor_block, batch, matrices | dict(SIZES=sizes, n=n, SIZE=max(4, triton.next_power_of_2(n)), num_warps=1)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.numbers import store_numbers
 from triton_kernels.cholesky.ragged import size_of
 from triton_kernels.cholesky.strided import pointers
 from triton_kernels.cholesky.update import locate_tile, minus_product, product_arguments
@@ -75,12 +76,16 @@ def tiny_product(
 
 
 @triton.jit(do_not_specialize=["count", "n"])
-def identity(C: tl.tensor, count: tl.tensor, n: tl.tensor) -> None:
+def identity(C: tl.tensor, count: tl.tensor, n: tl.tensor, COMPLEX: tl.constexpr) -> None:
     """Fill a contiguous batch of `count` entries."""
     first, entry = tl.program_id(0).to(tl.int64) * (4 * LANES), tl.arange(0, 4 * LANES)
     along = (first % n).to(tl.int32) + entry  # spares each lane a division in 64 bits
     row = ((first // n % n).to(tl.int32) + along // n) % n
-    tl.store(C + first + entry, (row == along % n).to(C.dtype.element_ty), first + entry < count)
+    ones, inside = (row == along % n).to(C.dtype.element_ty), first + entry < count
+    if COMPLEX:
+        store_numbers(C + 2 * (first + entry), (ones, tl.zeros_like(ones)), inside, (1,))
+    else:
+        tl.store(C + first + entry, ones, inside)
 
 
 @triton.jit(do_not_specialize=["band"])
@@ -111,7 +116,8 @@ def launch_product(
 
 
 def launch_identity(C: torch.Tensor) -> Launch:
-    return identity, triton.cdiv(C.numel(), 4 * LANES.value), dict(C=C, count=C.numel(), n=C.shape[-1], num_warps=4)
+    arguments = dict(C=C.real, count=C.numel(), n=C.shape[-1], COMPLEX=C.is_complex(), num_warps=4)
+    return identity, triton.cdiv(C.numel(), 4 * LANES.value), arguments
 
 
 def launch_upper_identity(C: torch.Tensor, band: int) -> Launch:

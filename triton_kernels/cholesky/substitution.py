@@ -7,6 +7,7 @@ The columns of the whole batch are numbered through, so a program is full howeve
 
 A lane works down its column SIZE rows at a time, and reads its earlier rows back from X. Lanes of one matrix load
 the same entry of T, which the cache broadcasts. Rows of B are read before those of X are written, so X may be B.
+It is written in `numbers`, so it serves complex systems too.
 """
 
 import torch
@@ -14,7 +15,7 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
-from triton_kernels.cholesky.rounding import quotient
+from triton_kernels.cholesky.numbers import Number, load_numbers, minus, operand, over, plus, store_numbers, times
 from triton_kernels.cholesky.strided import pointers
 
 LANES = tl.constexpr(128)
@@ -30,23 +31,24 @@ def own_column(columns: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def row_times(ROW: tl.tensor, across: tl.tensor, mask: tl.tensor, values: tl.tuple) -> tl.tensor:
-    total = tl.load(ROW, mask) * values[0]
+def row_times(ROW: tl.tensor, across: tl.tensor, sign: tl.tuple, mask: tl.tensor, values: tl.tuple) -> Number:
+    total = times(load_numbers(ROW, mask, sign), values[0])
     for c in tl.static_range(1, len(values)):
         ROW += across
-        total += tl.load(ROW, mask) * values[c]
+        total = plus(total, times(load_numbers(ROW, mask, sign), values[c]))
     return total
 
 
 @triton.jit
 def sweep(
-    T: tl.tensor, down: tl.tensor, across: tl.tensor, B: tl.tensor, b_step: tl.tensor, X: tl.tensor, x_step: tl.tensor,
-    n: tl.tensor, live: tl.tensor, upper: tl.tensor, unit: tl.tensor,
+    T: tl.tensor, down: tl.tensor, across: tl.tensor, t_sign: tl.tuple, B: tl.tensor, b_step: tl.tensor,
+    b_sign: tl.tuple, X: tl.tensor, x_step: tl.tensor, x_sign: tl.tuple, n: tl.tensor, live: tl.tensor,
+    upper: tl.tensor, unit: tl.tensor,
 ) -> None:  # fmt: skip
     """An upper triangle is a lower one, seen from its last entry with the steps negated."""
-    last, sign = upper * (n - 1), 1 - 2 * upper
+    last, way = upper * (n - 1), 1 - 2 * upper
     T, B, X = T + last * (down + across), B + last * b_step, X + last * x_step
-    down, across, b_step, x_step = sign * down, sign * across, sign * b_step, sign * x_step
+    down, across, b_step, x_step = way * down, way * across, way * b_step, way * x_step
     # Rows that each lane has, and that it divides. Triton 3.9's interpreter refuses `live & scalar` as a mask.
     height = tl.where(live, n, 0)
     divided = height * (1 - unit)
@@ -55,23 +57,24 @@ def sweep(
         values: tl.tuple = ()
         for r in tl.static_range(SIZE):
             rows += (top + r < height,)
-            values += (tl.load(B + (top + r) * b_step, rows[r]),)
+            values += (load_numbers(B + (top + r) * b_step, rows[r], b_sign),)
         for left in range(0, top, SIZE):
             earlier: tl.tuple = ()
             for c in tl.static_range(SIZE):
-                earlier += (tl.load(X + (left + c) * x_step, live),)
+                earlier += (load_numbers(X + (left + c) * x_step, live, x_sign),)
             updated: tl.tuple = ()
             for r in tl.static_range(SIZE):
-                updated += (values[r] - row_times(T + ((top + r) * down + left * across), across, rows[r], earlier),)
+                row = T + ((top + r) * down + left * across)
+                updated += (minus(values[r], row_times(row, across, t_sign, rows[r], earlier)),)
             values = updated
         solved: tl.tuple = ()
         for r in tl.static_range(SIZE):
             row, value = T + ((top + r) * down + top * across), values[r]
             if r > 0:
-                value -= row_times(row, across, rows[r], solved)
-            solved += (quotient(value, tl.load(row + r * across, top + r < divided, other=1.0)),)
+                value = minus(value, row_times(row, across, t_sign, rows[r], solved))
+            solved += (over(value, load_numbers(row + r * across, top + r < divided, t_sign, 1.0)),)
         for r in tl.static_range(SIZE):
-            tl.store(X + (top + r) * x_step, solved[r], rows[r])
+            store_numbers(X + (top + r) * x_step, solved[r], rows[r], x_sign)
         tl.debug_barrier()  # orders these stores before the loads of them
 
 
@@ -80,24 +83,26 @@ def substitute(
     T: tl.tensor, t: tl.tuple, B: tl.tensor, b: tl.tuple, X: tl.tensor, x: tl.tuple, batch: tl.tensor, n: tl.tensor,
     columns: tl.tensor, upper: tl.tensor, unit: tl.tensor, sweeps: tl.tensor, OFFSET: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A second sweep solves with Tᵀ. OFFSET is the type of a distance within one matrix."""
+    """A second sweep solves with Tᴴ. OFFSET is the type of a distance within one matrix."""
     member, column = own_column(columns)
     zero = tl.zeros_like(column)
     T = pointers(T, t, member, zero, zero)
     B, X = pointers(B, b, member, zero, column), pointers(X, x, member, zero, column)
     down, across, b_step, x_step = t[1].to(OFFSET), t[2].to(OFFSET), b[1].to(OFFSET), x[1].to(OFFSET)
+    t_sign, b_sign = t[3:], b[3:]
     for _ in range(sweeps):
-        sweep(T, down, across, B, b_step, X, x_step, n, member < batch, upper, unit)
+        sweep(T, down, across, t_sign, B, b_step, b_sign, X, x_step, x[3:], n, member < batch, upper, unit)
+        t_sign, b_sign = [-sign for sign in t_sign], x[3:]
         down, across, B, b_step, upper = across, down, X, x_step, 1 - upper
 
 
 def launch_substitute(
     T: torch.Tensor, B: torch.Tensor, X: torch.Tensor, *, upper: bool, unit: bool, and_back: bool
 ) -> Launch:
-    """X := T⁻¹ B, or with `and_back`  X := T⁻ᵀ T⁻¹ B."""
+    """X := T⁻¹ B, or with `and_back`  X := T⁻ᴴ T⁻¹ B."""
     batch, n, columns = X.shape
-    matrices = dict(T=T, t=T.stride(), B=B, b=B.stride(), X=X, x=X.stride())
+    matrices = operand("T", T) | operand("B", B) | operand("X", X)
     numbers = dict(batch=batch, n=n, columns=columns, upper=int(upper), unit=int(unit))
-    near = (n + SIZE.value) * max(sum(T.stride()[1:]), B.stride(1), X.stride(1)) < 2**31
+    near = (n + SIZE.value) * max(sum(T.real.stride()[1:]), B.real.stride(1), X.real.stride(1)) < 2**31
     variant = dict(sweeps=1 + and_back, OFFSET=tl.int32 if near else tl.int64, num_warps=4)
     return substitute, triton.cdiv(batch * columns, LANES.value), matrices | numbers | variant

@@ -1,0 +1,39 @@
+"""Load and store complex numbers, given pointers to their real parts. Each is one access, and becomes two tensors.
+
+Gluon joins neighbouring accesses only where it knows the strides, so these are written in PTX.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def pair_load(dtype: gl.dtype, masked: bool) -> tuple[str, str, list[gl.dtype]]:
+    """The code, the constraints and the results' types. What the mask leaves out is zero."""
+    bits = dtype.primitive_bitwidth
+    code, results = f"ld.global.v2.f{bits} {{$0, $1}}, [$2];", "=&d,=&d" if bits == 64 else "=&f,=&f"
+    if masked:
+        code = f"{{ .reg .pred p; setp.ne.b32 p, $3, 0; mov.b{bits} $0, 0; mov.b{bits} $1, 0; @p {code} }}"
+    return code, results + (",l,r" if masked else ",l"), [dtype, dtype]
+
+
+@gluon.constexpr_function
+def pair_store(dtype: gl.dtype) -> tuple[str, str]:
+    bits = dtype.primitive_bitwidth
+    code = f"{{ .reg .pred p; setp.ne.b32 p, $4, 0; @p st.global.v2.f{bits} [$3], {{$1, $2}}; }}"
+    return code, "=r,d,d,l,r" if bits == 64 else "=r,f,f,l,r"
+
+
+@gluon.jit
+def load_pairs(REAL: gl.tensor, mask: gl.tensor) -> gl.tuple:
+    """The mask may be None."""
+    PTX: gl.constexpr = pair_load(REAL.dtype.element_ty, mask is not None)
+    operands = (REAL,) if mask is None else (REAL, mask.to(gl.int32))
+    return gl.inline_asm_elementwise(PTX[0], PTX[1], operands, PTX[2], False, 1)
+
+
+@gluon.jit
+def store_pairs(REAL: gl.tensor, real: gl.tensor, imaginary: gl.tensor, mask: gl.tensor) -> None:
+    PTX: gl.constexpr = pair_store(real.dtype)
+    operands = real, imaginary, REAL.to(gl.int64), mask.to(gl.int32)
+    gl.inline_asm_elementwise(PTX[0], PTX[1], operands, gl.int32, False, 1)
