@@ -134,7 +134,7 @@ class Update(Operator):
 
         (batch, n, k), config = V.shape, tier.setup.given(UpdateConfig) or UpdateConfig()
         L, M = (L.mT, M.mT) if upper else (L, M)
-        is_narrow = 0 < k <= config.solved_columns and k * batch * n <= config.solved_entries
+        is_narrow = 0 < k <= config.solved_columns and (k - 1) * batch * n <= config.solved_entries
         if not (tier.solves_in_one_launch and n > config.solved_order and is_narrow):
             yield from launch_reflections(L, V, M, info, downdate, spread=batch <= config.spread_batch)
             return

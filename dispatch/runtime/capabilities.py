@@ -80,7 +80,7 @@ SHARED_MEMORY = {
 }  # fmt: skip
 # The class of each tier's primitives, whose module imports Triton. The Gluon tier launches portable kernels too.
 PRIMITIVES = {"gluon": "dispatch.tiers.gluon:Gluon", "triton": "dispatch.tiers.portable:Portable"}
-COMPLEX_PRIMITIVES = {"gluon": "dispatch.tiers.gluon:GluonComplex", "triton": "dispatch.tiers.complex:Complex"}
+COMPLEX_PRIMITIVES = {"gluon": "dispatch.tiers.gluon_complex:GluonComplex", "triton": "dispatch.tiers.complex:Complex"}
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -93,6 +93,7 @@ def describe(backend: str, arch: str = "", name: str = "") -> Capabilities:
     for tier, primitives in PRIMITIVES.items():
         try:
             pkgutil.resolve_name(primitives)
+            pkgutil.resolve_name(COMPLEX_PRIMITIVES[tier])
             importlib.import_module("dispatch.runtime.compiler")
         except Exception as error:  # a missing or incompatible Triton can raise anything; it becomes a refusal
             if isinstance(error, MemoryError):

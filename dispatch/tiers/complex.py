@@ -15,13 +15,15 @@ from triton_kernels.cholesky.substitution import launch_substitute
 
 
 class Complex(Portable):
+    largest_block = 16  # a complex `factor_block` of 32 would take a minute to compile
+
     def __init__(self, setup: Setup, batch: int, matrix: Tensor) -> None:
         super().__init__(setup, batch, matrix)
-        self.size, self.lane_order = (batch, matrix.shape[-1], matrix.dtype.to_real()), 64
+        self.size = batch, matrix.shape[-1], matrix.dtype.to_real()
 
     def factor(self, A: Tensor, L: Tensor, info: Tensor, sizes: Tensor | None, precision: str) -> Iterator[Launch]:
         yield from self.factor_columns(A, L, info)
-        if A.shape[-1] > WIDTH.value or sizes is not None:
+        if A.shape[-1] > self.largest_block or sizes is not None:
             yield launch_complex_finish(L, info, sizes)
 
     def factor_columns(self, A: Tensor, L: Tensor, info: Tensor) -> Iterator[Launch]:
@@ -30,6 +32,10 @@ class Complex(Portable):
 
         def panel(current: Tensor, columns: slice) -> list[Launch]:
             """L11 := chol(A11),  and L21 := A21 L11⁻ᴴ, which is  conj(L11) L21ᵀ = A21ᵀ"""
+            if width(columns) > self.largest_block:  # `factor_blocked` cuts only at multiples of 32
+                cut = columns.start + self.largest_block
+                left, right = slice(columns.start, cut), slice(cut, columns.stop)
+                return [*panel(current, left), update(current, left, right), *panel(L, right)]
             L11, below = L[:, columns, columns], slice(columns.stop, n)
             launches = [launch_block(current[:, columns, columns], L11, info, None)]
             if columns.stop < n:

@@ -92,6 +92,10 @@ class SolveConfig:
     # On sm_90, a product of at least this many tiles of 128 x 128 takes two in each CTA.
     tall_tiles: int = 640
 
+    def in_vectors(self, X: torch.Tensor) -> bool:
+        columns = X.shape[2]
+        return columns <= self.vector_columns or (columns <= 32 and X.numel() <= self.vector_entries)
+
 
 # For samples and tests.
 SCALED_AT_ANY_SIZE = SolveConfig(
@@ -104,7 +108,7 @@ class PivotConfig:
     """The numbers of `pivoted_cholesky`. No table changes them."""
 
     # From this order, several CTAs of `pivoted_columns` share a matrix, if there are SMs for at least `least_team`.
-    team_order: int = 256
+    team_order: int = 97
     least_team: int = 4
     # The steps in a panel, for such a team and for a lone CTA.
     team_width: int = 256
@@ -117,12 +121,13 @@ class PivotConfig:
 class UpdateConfig:
     """The numbers of `cholesky_update`. No table changes them."""
 
-    # Above this order, the Gluon tier takes a solve for each column of V, up to so many columns and entries of V.
+    # Above this order, the Gluon tier takes a solve for each column of V, up to so many columns, and so many entries
+    # outside the first.
     solved_order: int = 64
     solved_columns: int = 8
     solved_entries: int = 1 << 16
     # Up to this batch, each round of `reflect` is a launch with a warp for each block. Beyond, a warp has a matrix.
-    spread_batch: int = 1024
+    spread_batch: int = 512
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,8 @@ from dispatch.runtime.capabilities import SHARED_MEMORY
 from dispatch.runtime.program import Launch, reserving
 from dispatch.tiers import tuning
 from dispatch.tiers.blocked import Triangle, factor_blocked, width
-from dispatch.tiers.complex import Complex
 from dispatch.tiers.configs import LARGEST_TINY, Batches, GluonConfig, PivotConfig, Setup, arithmetic_for
 from dispatch.tiers.portable import Portable
-from gluon_kernels.factor.complex_local import launch_complex_local
-from gluon_kernels.factor.complex_panel import flags_for, launch_complex_panel
 from gluon_kernels.factor.cta_local import launch_cta_local
 from gluon_kernels.factor.lane_local import launch_lane_local
 from gluon_kernels.factor.pivoted_columns import MOST_CTAS, ROWS, launch_pivoted_columns
@@ -129,8 +126,7 @@ class Gluon(Portable):
         return self.flags.launch_clear(self.pdl)
 
     def _in_vectors(self, X: Tensor) -> bool:
-        columns = X.shape[2]
-        return columns <= self.config.vector_columns or (columns <= 32 and X.numel() <= self.config.vector_entries)
+        return self.config.in_vectors(X)
 
     def _is_panel(self, X: Tensor) -> bool:
         return self._in_vectors(X) or X.shape[1] <= self.config.panel_rows or X.numel() <= self.config.panel_entries
@@ -166,23 +162,6 @@ class Gluon(Portable):
             return super()._update(B2, X2, T21, X1, form)
         product = Product(B2, X2, T21, X1, -1.0, upper_b=form.upper_b)
         return first_fit(PRODUCTS, self, product)(self, product)
-
-
-class GluonComplex(Complex):
-    def __init__(self, setup: Setup, batch: int, matrix: Tensor) -> None:
-        super().__init__(setup, batch, matrix)
-        self.flags = Flags(matrix)
-
-    def factor_columns(self, A: Tensor, L: Tensor, info: Tensor) -> Iterator[Launch]:
-        batch, n, _ = A.shape
-        if n <= 32:
-            yield launch_complex_local(A, L, info, self.pdl)
-        else:
-            interleaved = max(1, (self.setup.given(GluonConfig) or GluonConfig()).cohort_rows // n)
-            yield launch_complex_panel(A, L, self.flags.take(flags_for(batch, n)), interleaved, self.pdl)
-
-    def prologue(self) -> list[Launch]:
-        return self.flags.launch_clear(self.pdl)
 
 
 class Factorization:

@@ -16,9 +16,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from gluon_kernels.tile.pivots import SPAN, lower_triangle, minus_products, plus_products
-from gluon_kernels.tile.registers import BY_LANE, BY_ROW, as_rows, column_of, from_lane, side_by_side
+from gluon_kernels.tile.registers import BY_LANE, BY_ROW, UNSWIZZLED, as_rows, column_of, from_lane, side_by_side
 from gluon_kernels.tile.roots import over_root
 from gluon_kernels.tile.strided import indices
+
+
+@gluon.jit
+def times(x: gl.tuple, y: gl.tuple) -> gl.tuple:
+    """y may be real, as a tuple of one."""
+    if len(y) == 1:
+        return x[0] * y[0], x[1] * y[0]
+    else:
+        return x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0]
 
 
 @gluon.jit
@@ -122,19 +131,31 @@ def span_of(block: gl.tensor, first: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def solve_rows(block: gl.tuple, transposed: gl.tuple, reciprocals: gl.shared_memory_descriptor) -> gl.tuple:
-    """block L⁻ᴴ, given Lᵀ and the reciprocals of its diagonal. As the real one, it finishes SPAN columns at a time."""
+def for_solving(triangle: gl.tuple, reciprocals: gl.tuple) -> gl.tuple:
+    """What `solve_rows` takes, in shared memory: Lᵀ, and as a row the reciprocals of the diagonal of Lᴴ."""
+    dtype: gl.constexpr = triangle[0].dtype
+    transposed = [gl.allocate_shared_memory(dtype, [32, 32], UNSWIZZLED, gl.permute(part, [1, 0])) for part in triangle]
+    rows = [gl.allocate_shared_memory(dtype, [1, 32], UNSWIZZLED, gl.reshape(part, [1, 32])) for part in reciprocals]
+    return transposed, rows
+
+
+@gluon.jit
+def solve_rows(block: gl.tuple, transposed: gl.tuple, reciprocals: gl.tuple) -> gl.tuple:
+    """block L⁻ᴴ. As the real one, it finishes SPAN columns at a time."""
     columns: gl.tuple = ()
     for first in gl.static_range(0, 32, SPAN):
         span = span_of(block[0], first), span_of(block[1], first)
         multipliers = [part.slice(first, SPAN, 1) for part in transposed]
-        scales, _ = gl.broadcast(reciprocals.slice(first, SPAN, 1).load(BY_ROW), span[0])
+        scales = [gl.broadcast(part.slice(first, SPAN, 1).load(BY_ROW), span[0])[0] for part in reciprocals]
         for earlier in gl.static_range(0, first, SPAN):
             partial = gl.zeros_like(span[0]), gl.zeros_like(span[0])
             for k in gl.static_range(earlier, earlier + SPAN):
                 partial = plus_column(partial, columns[k], multipliers, k)
             span = span[0] - partial[0], span[1] - partial[1]
         for k in gl.static_range(first, first + SPAN):
-            columns += ([(column_of(part, k - first) * column_of(scales, k - first))[:, None] for part in span],)
+            column = times(
+                [column_of(part, k - first) for part in span], [column_of(part, k - first) for part in scales]
+            )
+            columns += ([part[:, None] for part in column],)
             span = plus_column(span, [part * -1.0 for part in columns[k]], multipliers, k)
     return side_by_side([column[0] for column in columns]), side_by_side([column[1] for column in columns])

@@ -3,8 +3,25 @@
 Gluon joins neighbouring accesses only where it knows the strides, so these are written in PTX.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+from gluon_kernels.tile.products import TILE
+from gluon_kernels.tile.strided import indices
+
+IN_SECTORS = gl.constexpr(gl.BlockedLayout([1, 1], [8, 4], [1, 1], [1, 0]))  # whichever way the matrix lies
+
+
+class Matrix(NamedTuple):
+    """One member of a batch. The steps are 64-bit, count real numbers, and may be negative."""
+
+    CORNER: gl.tensor
+    down: gl.tensor
+    across: gl.tensor
+    height: gl.tensor
+    width: gl.tensor
 
 
 @gluon.constexpr_function
@@ -37,3 +54,37 @@ def store_pairs(REAL: gl.tensor, real: gl.tensor, imaginary: gl.tensor, mask: gl
     PTX: gl.constexpr = pair_store(real.dtype)
     operands = real, imaginary, REAL.to(gl.int64), mask.to(gl.int32)
     gl.inline_asm_elementwise(PTX[0], PTX[1], operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def member_of(BASE: gl.tensor, strides: gl.tuple, member: gl.tensor, height: gl.tensor, width: gl.tensor) -> Matrix:
+    return Matrix(
+        BASE + member.to(gl.int64) * strides[0], strides[1].to(gl.int64), strides[2].to(gl.int64), height, width
+    )
+
+
+@gluon.jit
+def pointers_to(matrix: Matrix, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    return matrix.CORNER + rows * matrix.down + columns * matrix.across
+
+
+@gluon.jit
+def locate(matrix: Matrix, i: gl.tensor, j: gl.tensor, layout: gl.constexpr) -> gl.tuple:
+    """Pointers and mask for tile (i, j)."""
+    rows, columns = indices(TILE, TILE, layout)
+    where = pointers_to(matrix, i * TILE, j * TILE) + rows * matrix.down + columns * matrix.across
+    return where, (rows < matrix.height - i * TILE) & (columns < matrix.width - j * TILE)
+
+
+@gluon.jit
+def load_tile(matrix: Matrix, i: gl.tensor, j: gl.tensor, sign: gl.tensor, layout: gl.constexpr) -> gl.tuple:
+    """With zeros past the matrix's edges. A `sign` of -1 conjugates it."""
+    where, mask = locate(matrix, i, j, layout)
+    real, imaginary = load_pairs(where, mask)
+    return real, imaginary * sign
+
+
+@gluon.jit
+def store_tile(matrix: Matrix, i: gl.tensor, j: gl.tensor, tile: gl.tuple) -> None:
+    where, mask = locate(matrix, i, j, IN_SECTORS)
+    store_pairs(where, gl.convert_layout(tile[0], IN_SECTORS), gl.convert_layout(tile[1], IN_SECTORS), mask)

@@ -63,6 +63,11 @@ class Value(np.ndarray):
             return value(torch.tensor(self).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy())
         return (value(FLOAT8[self]) if self.dtype == "u1" else self).astype(numpy_dtype(dtype))
 
+    def __mul__(self, other):
+        """An integer takes the type of the floating-point number that it scales. NumPy would widen both."""
+        scales = self.dtype.kind == "f" and isinstance(other, np.ndarray) and other.dtype.kind == "i"
+        return super().__mul__(other.astype(self.dtype) if scales else other)
+
     def __array_wrap__(self, array, context=None, return_scalar=False):
         return np.asarray(array).view(Value)
 

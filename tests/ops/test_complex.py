@@ -34,11 +34,18 @@ FACTORS = [
     *(Route("gluon", "complex_q4", n, dtype, label=str(n)) for n in (3, 7, 14, 22, 29) for dtype in (C64, C128)),
     *(Route("gluon", "complex_panel", 71, dtype) for dtype in (C64, C128)),
     *(Route("triton", "factor_block", 7, dtype) for dtype in (C64, C128)),
-    Route("triton", "complex_product", 36, C64),
+    Route("triton", "complex_product", 20, C128),
+    Route("triton", "complex_product", 52, C64),
 ]
 SOLVES = [
     *(SolveRoute("gluon", "substitute", 7, dtype, columns=3) for dtype in (C64, C128)),
-    *(SolveRoute("triton", "complex_product", 66, dtype, columns=2, label="solve") for dtype in (C64, C128)),
+    *(SolveRoute("triton", "complex_product", 34, dtype, columns=2, label="solve") for dtype in (C64, C128)),
+    *(
+        SolveRoute("gluon", kernel, n, dtype, columns=columns, label=str(n))
+        for kernel, columns in (("complex_vector_solve", 2), ("complex_tile_solve", 35))
+        for n in (27, 75)
+        for dtype in (C64, C128)
+    ),
 ]
 
 
@@ -139,11 +146,12 @@ def test_solves_of_views(route):
 
 @DTYPES
 @pytest.mark.parametrize("scale", [0.75, -0.75])
-def test_a_diagonal_whose_square_is_out_of_range(dtype, scale):
+@pytest.mark.parametrize("tier, repeats, columns", [("triton", 1, 1), ("gluon", 5, 1), ("gluon", 5, 33)])
+def test_a_diagonal_whose_square_is_out_of_range(tier, repeats, columns, dtype, scale):
     size = torch.finfo(dtype).max ** scale
-    T = torch.tensor([3 + 4j, 4j, -2, 1e-3 - 5j], dtype=dtype, device=DEVICE).diag() * size
-    with running("triton"):
-        X = dispatch.solve_triangular(T, T.diagonal()[:, None], upper=False)
+    T = torch.tensor([3 + 4j, 4j, -2, 1e-3 - 5j] * repeats, dtype=dtype, device=DEVICE).diag() * size
+    with running(tier):
+        X = dispatch.solve_triangular(T, T.diagonal()[:, None].expand(-1, columns), upper=False)
     assert torch.allclose(X, torch.ones_like(X), rtol=4 * torch.finfo(dtype).eps, atol=0)
 
 
@@ -176,7 +184,7 @@ def test_products(part, dtype):
 @pytest.mark.parametrize("tier", ["gluon", "triton"])
 @pytest.mark.parametrize("n", [4, 64, 1000])
 def test_an_adjoint_is_not_copied(tier, n):
-    """The only scratch is a counter for each 32 rows."""
+    """The only scratch is a counter for each 32 rows or columns, and a mailbox for each entry of a narrow X."""
     meta = torch.device("meta")
     solves = [
         OPS["cholesky_solve"].plain(9, n, 4, C64, meta, True),
@@ -184,7 +192,7 @@ def test_an_adjoint_is_not_copied(tier, n):
     ]
     for call in (*solves, plain_factor(9, n, C64, meta)):
         adjoint = call._replace(inputs=(call.matrix.mH, *call.inputs[1:]))
-        assert sum(each.size for each in scratch_of(program_for(tier, adjoint, Setup(H100)))) <= 9 * 2 * n + 512
+        assert sum(each.size for each in scratch_of(program_for(tier, adjoint, Setup(H100)))) <= 9 * n * 64 + 512
 
 
 def hermitian(X):

@@ -53,25 +53,32 @@ def pivoted_block(
     A: tl.tensor, a: tl.tuple, L: tl.tensor, PIVOTS: tl.tensor, RANK: tl.tensor, n: tl.tensor, max_rank: tl.tensor,
     tol: tl.float64, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One row a lane. The loop is unrolled, so the steps after the last one still run, and change nothing."""
+    """One row a lane. The steps after the last one still run, and change nothing.
+
+    Four steps share their code. With a load for each, Triton's search for layouts would take over a minute.
+    """
     dtype: tl.constexpr = A.dtype.element_ty
-    member, rows = tl.program_id(0), tl.arange(0, SIZE)
+    member, rows, zero = tl.program_id(0), tl.arange(0, SIZE), tl.zeros([SIZE], dtype)
     remaining = tl.load(pointers(A, a, member, rows, rows), rows < n).to(tl.float64)
     waiting, pivots = rows < n, tl.full([SIZE], -1, tl.int32)
     largest, p = search(finite_or_infinity(remaining.to(dtype), waiting), rows)
     threshold = threshold_for(tol, largest, n, dtype)
     finished: tl.tuple = ()
-    for k in tl.static_range(SIZE):
-        goes_on = is_positive_normal(largest) & (largest > threshold) & (k < max_rank)
-        chosen, height = tl.where(goes_on, p, -1), tl.where(goes_on, n, 0)
-        waiting &= rows != chosen
-        given = tl.load(pointers(A, a, member, p, rows), rows < height)
-        column, root = minus_earlier(given, finished, tl.full([SIZE], p % SIZE, tl.int32)), root_of(largest)
-        column = tl.where(waiting & (rows < height), over_root(column, root), 0.0)
-        finished += (tl.where(rows == chosen, root[0], column),)
-        pivots = tl.where(rows == k, chosen, pivots)
-        remaining -= column.to(tl.float64) * column.to(tl.float64)
-        largest, p = search(finite_or_infinity(remaining.to(dtype), waiting), rows)
+    for first in tl.static_range(0, SIZE, 4):
+        latest = (zero, zero, zero, zero)  # each step pushes one zero out
+        for k in range(first, first + 4):
+            goes_on = is_positive_normal(largest) & (largest > threshold) & (k < max_rank)
+            chosen, height = tl.where(goes_on, p, -1), tl.where(goes_on, n, 0)
+            waiting &= rows != chosen
+            given = tl.load(pointers(A, a, member, p, rows), rows < height)
+            column = minus_earlier(given, finished + latest[1:], tl.full([SIZE], p % SIZE, tl.int32))
+            root = root_of(largest)
+            column = tl.where(waiting & (rows < height), over_root(column, root), 0.0)
+            latest = latest[1:] + (tl.where(rows == chosen, root[0], column),)
+            pivots = tl.where(rows == k, chosen, pivots)
+            remaining -= column.to(tl.float64) * column.to(tl.float64)
+            largest, p = search(finite_or_infinity(remaining.to(dtype), waiting), rows)
+        finished += latest
     store_columns(L, (n * max_rank, max_rank, tl.constexpr(1)), member, (n, max_rank), rows, finished)
     tl.store(PIVOTS + member.to(tl.int64) * max_rank + rows, pivots, rows < max_rank)
     tl.store(RANK + member, tl.where(largest == INFINITY, -1, tl.sum((pivots >= 0).to(tl.int32))))
