@@ -4,17 +4,24 @@ import importlib
 import re
 import runpy
 import sys
+from functools import partial
 
 import pytest
 import torch
 
+import dispatch
 from tests.support import DEVICE, GPU, ROOT, SM, installed, python, running
 
 THROUGH_LIBRARIES = [
     ("gp_regression", "--outputs 2 --points 40 --steps 3", 1e-4),
     ("bayesian_optimization", "--points 12 --rounds 2 --steps 3", 1e-8),
 ]
-DIRECT = [("kalman_filter", "--targets 50 --steps 5", 1e-5), ("gptq", "--features 100", 1e-5)]
+DIRECT = [
+    ("kalman_filter", "--targets 50 --steps 5", 1e-5),
+    ("kalman_filter", "--square-root --targets 4 --steps 3", 1e-5),
+    ("gptq", "--features 100", 1e-5),
+    ("preconditioned_cg", "--points 100 --rank 12", 1e-6),
+]
 
 
 @pytest.mark.slow
@@ -33,6 +40,7 @@ def test_all_ways_agree(name, arguments, tolerance):
 
 @pytest.mark.skipif(GPU, reason="with a GPU, the scripts themselves run the kernels")
 @pytest.mark.parametrize("name, arguments, tolerance", DIRECT)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_direct_calls_get_the_same_results_from_the_kernels(name, arguments, tolerance, monkeypatch, capsys):
     """As a script with no GPU, such an example runs the torch tier."""
     monkeypatch.syspath_prepend(ROOT / "examples")
@@ -57,10 +65,47 @@ def test_unmodified_libraries_get_the_same_results_from_the_kernels(name, functi
 
 
 @pytest.fixture
-def gp_regression(monkeypatch):
+def example(monkeypatch):
+    """Imports one by name."""
     monkeypatch.syspath_prepend(ROOT / "examples")
     with torch.random.fork_rng():
-        yield importlib.import_module("gp_regression")
+        yield importlib.import_module
+
+
+def by_square_roots(kalman, readings, factor):
+    with dispatch.recording() as records:
+        found = kalman.track_square_root(
+            kalman.by_update, partial(dispatch.solve_triangular, upper=False), readings, factor
+        )
+    assert {record.op for record in records} == {"cholesky_update_ex", "solve_triangular"}  # neither synchronises
+    return found
+
+
+@pytest.mark.parametrize("scale", [1, 1e-5], ids=["noisy", "precise"])
+def test_the_square_root_filter_has_the_plain_ones_estimates(scale, example):
+    """The plain one is in float64, and the noise is correlated."""
+    kalman = example("kalman_filter")
+    readings, factor = kalman.simulate(20, 30)
+    factor = scale * (factor + 0.3 * torch.randn_like(factor).tril(-1))
+    noise = factor.double() @ factor.double().mT
+    expected = kalman.track(lambda S, B: torch.linalg.solve(S, B.double()), readings.double(), noise)
+    assert (by_square_roots(kalman, readings, factor) - expected).norm() <= 1e-5 * expected.norm()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_preconditioner_cuts_the_iterations(example):
+    cg = example("preconditioned_cg")
+    K, y = cg.simulate(400)
+    ways = torch.clone, cg.on_dispatch(K, 30), cg.on_dispatch(K, 60), cg.on_torch(K, 60), cg.on_dispatch(K, 1000)
+    solutions, (plain, lower, ours, theirs, whole) = zip(*(cg.conjugate_gradients(K, y, w) for w in ways), strict=True)
+    assert all((K @ x + cg.NOISE * x - y).norm() <= 2e-8 * y.norm() for x in solutions)
+    assert whole <= 2 and ours < lower < plain and 5 * ours <= plain
+    assert ours <= 1.25 * theirs
+
+
+@pytest.fixture
+def gp_regression(example):
+    return example("gp_regression")
 
 
 def botorch_model(kind):
