@@ -44,6 +44,7 @@ class Op:
     takes_complex = False  # whether its `launches` serve complex operands too
     factors = False  # whether it factors its first operand
     substitutes = False  # whether its work is triangular solves, which the portable tier may leave to torch
+    multiplies = False  # whether it is one matrix product
     joins_columns = False  # whether members that share a matrix may be run as one, with all their right-hand sides
     skips_repeats = False  # whether a matrix that `expand` repeats is worth working on only once
 

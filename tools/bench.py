@@ -23,9 +23,10 @@ import dispatch
 from dispatch.cli.probe import versions
 from dispatch.tiers import TIERS
 from dispatch.tiers.configs import PRECISIONS
+from tools.family import FAMILY_SUITES, Pivoted, Update, measure_pivoted, measure_update
 from tools.likelihood import SHAPES, SMALL_SHAPES, Likelihood, measure_likelihood
 from tools.matrices import spd
-from tools.measure import EDGES, GRID, LAYOUTS, TINY, USERS, Shape, copy_bound, measure, sweep
+from tools.measure import COMPLEX, EDGES, GRID, LAYOUTS, TINY, USERS, Shape, copy_bound, measure, sweep
 from tools.new_shapes import Job, measure_job, new_shape_jobs
 from tools.orders import DTYPES, ORDERS, SMALL_ORDERS, measure_order, table_of_orders
 from tools.steps import Step, measure_step, refined_solves, single_solves, whole_steps
@@ -33,7 +34,7 @@ from tools.timing import ceilings, default_device, host_microseconds
 from tools.whole_jobs import ChangingJob, WholeJob, measure_whole_job, needs_gpytorch, whole_jobs
 
 REPORT_VERSION = 1
-SUITES = {"grid": GRID, "users": USERS, "edges": EDGES, "tiny": TINY}
+SUITES = {"grid": GRID, "users": USERS, "edges": EDGES, "tiny": TINY, "complex": COMPLEX}
 STEP_SUITES: dict[str, Callable[[torch.dtype], Sequence[Step | Job]]] = {
     "steps": whole_steps,
     "solves": single_solves,
@@ -42,7 +43,10 @@ STEP_SUITES: dict[str, Callable[[torch.dtype], Sequence[Step | Job]]] = {
 }
 JOB_SUITES = ("jobs", "likelihood")  # these have their own dtypes, and small sizes for a CPU
 
-Case = Shape | Step | Job | WholeJob | ChangingJob | Likelihood
+COMPLEX_DTYPES = {"float32": "complex64", "float64": "complex128"}
+REAL_SUITES = ("steps", "refined", "new-shapes", *FAMILY_SUITES)
+
+Case = Shape | Step | Job | WholeJob | ChangingJob | Likelihood | Pivoted | Update
 
 
 def parse_shape(text: str) -> Shape:
@@ -57,7 +61,7 @@ def make_parser() -> argparse.ArgumentParser:
     shapes.add_argument("--shape", type=parse_shape, action="append", help="batch x n, like 64x256; repeatable")
     shapes.add_argument(
         "--suite",
-        choices=[*SUITES, "copy", "orders", *STEP_SUITES, *JOB_SUITES],
+        choices=[*SUITES, "copy", "orders", *STEP_SUITES, *FAMILY_SUITES, *JOB_SUITES],
         help="a named set of shapes or jobs; the default is the grid of 15",
     )
     shapes.add_argument("--sweep", type=int, metavar="SEED", help="30 random shapes")
@@ -66,7 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--jax", action="store_true", help="also time the likelihood under jax.jit")
     parser.add_argument("--tier", choices=TIERS, help="pin a tier")
-    parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--dtype", choices=[*DTYPES, *COMPLEX_DTYPES.values()], default="float32")
     parser.add_argument("--layout", choices=LAYOUTS, default="plain")
     parser.add_argument("--precision", choices=PRECISIONS, default="full")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -93,6 +97,10 @@ def benchmark(
                 return measure_whole_job(case, device, tier)
             case Likelihood():
                 return measure_likelihood(case, device, tier)
+            case Pivoted():
+                return measure_pivoted(case, dtype, device, tier)
+            case Update():
+                return measure_update(case, dtype, device, tier)
         return measure(case, dtype, device, tier, layout, precision)
 
     rows = [row_of(case) for case in with_progress(shapes)]
@@ -106,7 +114,7 @@ def benchmark(
     with dispatch.use_tier(tier):
         host = {"us": host_microseconds(dispatch.cholesky_ex, small)}
     host["torch_us"] = host_microseconds(torch.linalg.cholesky_ex, small)
-    return report | {"device": torch.cuda.get_device_name(), "ceilings": ceilings(dtype), "host": host}
+    return report | {"device": torch.cuda.get_device_name(), "ceilings": ceilings(dtype.to_real()), "host": host}
 
 
 def benchmark_orders(tier: str | None) -> dict[str, Any]:
@@ -164,9 +172,11 @@ def table_of_shapes(report: dict[str, Any]) -> Table:
 
 
 def about_peer(row: dict[str, Any]) -> str:
+    time = f"{title_of(row)}: {row['peer']} takes {row['peer_us']:,.1f} µs, {row['peer_us'] / row['us']:.2f} times ours"
+    if "baseline" in row:
+        return f"{time}. torch's columns are those of {row['baseline']}"
     distance = f"error {row['peer_error']:,.1f}" if "peer_error" in row else f"difference {row['peer_difference']:.0e}"
-    time = f"{row['peer_us']:,.1f} µs, {row['peer_us'] / row['us']:.2f} times ours"
-    return f"{title_of(row)}: {row['peer']} takes {time}, with {distance}"
+    return f"{time}, with {distance}"
 
 
 def show(report: dict[str, Any]) -> None:
@@ -203,8 +213,10 @@ def chosen_cases(parser: argparse.ArgumentParser, options: argparse.Namespace) -
         return [Likelihood(*shape, options.jax) for shape in (SMALL_SHAPES if small else SHAPES)]
     if not options.shape and small:
         parser.error("the suites are sized for a GPU, and there is none. Name a small shape, like --shape 64x256.")
+    if options.suite == "pivoted" and importlib.util.find_spec("linear_operator") is None:
+        parser.error("the baseline is linear_operator's. Install it with: pip install -e '.[examples]'")
     dtype = getattr(torch, options.dtype)
-    suites: dict[str, Sequence[Case]] = {**SUITES, "copy": copy_bound(dtype)}
+    suites: dict[str, Sequence[Case]] = {**SUITES, **FAMILY_SUITES, "copy": copy_bound(dtype)}
     suites |= {name: steps(dtype) for name, steps in STEP_SUITES.items()}
     return options.shape or (suites[options.suite or "grid"] if options.sweep is None else sweep(options.sweep))
 
@@ -217,7 +229,11 @@ def main(arguments: list[str] | None = None) -> int:
     if options.plot and (options.plot.suffix not in (".png", ".svg") or not options.plot.parent.is_dir()):
         parser.error(f"cannot write {options.plot}. Name a .png or .svg file in a folder that exists.")
     for_factorization = options.plot or options.layout != "plain" or options.precision != "full"
-    if options.suite in (*STEP_SUITES, *JOB_SUITES) and for_factorization:
+    if options.suite == "complex":
+        options.dtype = COMPLEX_DTYPES.get(options.dtype, options.dtype)
+    if options.suite in REAL_SUITES and options.dtype not in DTYPES:
+        parser.error(f"--suite {options.suite} is for real matrices. Pass --dtype float32 or float64.")
+    if options.suite in (*STEP_SUITES, *FAMILY_SUITES, *JOB_SUITES) and for_factorization:
         parser.error(
             f"--plot, --layout and --precision are for the factorization. Leave them out with --suite {options.suite}."
         )

@@ -3,7 +3,7 @@
 torch has neither. So each is timed beside what a torch user does today, which is the row's "baseline".
 """
 
-import importlib.util
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +43,7 @@ UPDATES = [
     Update(1, 4096, 1),
     Update(1, 4096, 16),
 ]
-SMALL_PIVOTED, SMALL_UPDATES = [Pivoted(2, 20, 4), Pivoted(2, 6, 6)], [Update(2, 6, 3)]  # for a CPU
+FAMILY_SUITES: dict[str, Sequence[Pivoted | Update]] = {"pivoted": PIVOTED, "updates": UPDATES}
 
 
 def by_qr(L: Tensor, V: Tensor) -> Tensor:
@@ -51,24 +51,28 @@ def by_qr(L: Tensor, V: Tensor) -> Tensor:
     return torch.linalg.qr(torch.cat([L, V], -1).mT, mode="r").R.mT
 
 
-def update_error(L: Tensor, V: Tensor, M: Tensor, downdate: bool = False) -> float:
-    """E of M for L Lᵀ ± V Vᵀ, which is never rounded. A downdate's units are those of L Lᵀ."""
+def update_errors(L: Tensor, V: Tensor, M: Tensor, downdate: bool = False) -> Tensor:
+    """E of each member of M for L Lᵀ ± V Vᵀ, which is never rounded. A downdate's units are those of L Lᵀ."""
     L, V = L.expand_as(M), V.expand(*M.shape[:-1], -1)
     left, right = torch.cat([L, -V if downdate else V, -M], -1), torch.cat([L, V, M], -1)
     unit = (L if downdate else torch.cat([L, V], -1)).double().norm(dim=-1, keepdim=True)
     missed = minus_product(torch.zeros_like(M), left, right.mT) / unit / unit.mT
-    return missed.abs().max().item() / torch.finfo(M.dtype).eps
+    return missed.abs().amax((-2, -1)) / torch.finfo(M.dtype).eps
+
+
+def update_error(L: Tensor, V: Tensor, M: Tensor, downdate: bool = False) -> float:
+    return update_errors(L, V, M, downdate).max().item()
+
+
+def pivoted_errors(A: Tensor, L: Tensor, pivots: Tensor) -> Tensor:
+    """E of each member over the chosen rows, which L Lᵀ reproduces at any rank."""
+    rows, unit = pivots.where(pivots >= 0, pivots[..., :1])[..., None], A.diagonal(0, -2, -1).double().sqrt()[..., None]
+    missed = minus_product(A.take_along_dim(rows, -2), L.take_along_dim(rows, -2), L.mT)
+    return (missed / unit.take_along_dim(rows, -2) / unit.mT).abs().amax((-2, -1)) / torch.finfo(A.dtype).eps
 
 
 def pivoted_error(A: Tensor, L: Tensor, pivots: Tensor) -> float:
-    """E over the chosen rows, which L Lᵀ reproduces at any rank."""
-    rows, unit = pivots[..., None], A.diagonal(0, -2, -1).double().sqrt()[..., None]
-    missed = minus_product(A.take_along_dim(rows, -2), L.take_along_dim(rows, -2), L.mT)
-    return (missed / unit.take_along_dim(rows, -2) / unit.mT).abs().max().item() / torch.finfo(A.dtype).eps
-
-
-def has_linear_operator() -> bool:
-    return importlib.util.find_spec("linear_operator") is not None
+    return pivoted_errors(A, L, pivots).max().item()
 
 
 def measure_pivoted(case: Pivoted, dtype: torch.dtype, device: torch.device, tier: str | None) -> dict[str, Any]:
@@ -99,10 +103,8 @@ def measure_update(case: Update, dtype: torch.dtype, device: torch.device, tier:
     batch, n, k = case
     matrices = timing_inputs(batch, n, dtype, device)
     inputs = [torch.linalg.cholesky_ex(A).L.contiguous() for A in matrices]
-    L, V = (
-        inputs[0],
-        torch.randn(batch, n, k, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0)),
-    )
+    L, generator = inputs[0], torch.Generator(device).manual_seed(0)
+    V = torch.randn(batch, n, k, dtype=dtype, device=device, generator=generator)
     with dispatch.use_tier(tier), dispatch.recording() as records:
         us = microseconds(lambda L: dispatch.cholesky_update_ex(L, V), inputs)
         error = update_error(L, V, dispatch.cholesky_update_ex(L, V).L)

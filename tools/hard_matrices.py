@@ -95,10 +95,19 @@ HARD_FAMILIES: dict[str, Callable[[int, torch.dtype, torch.device, Random], Draw
 }
 
 
+def with_phases(A: torch.Tensor, parameters: dict[str, object], draw: Random) -> Drawn:
+    """Each variable is turned by the same angle beyond the one before it, so that the parts' roundings repeat too."""
+    angle = math.pi * draw.choice((0, 0.25, 0.5, draw.random()))
+    steps = torch.arange(len(A), dtype=A.dtype, device=A.device)
+    return A * torch.exp(1j * angle * (steps[:, None] - steps)), parameters | dict(angle=angle)
+
+
 def hard_batch(
     family: str, batch: int, n: int, dtype: torch.dtype, device: torch.device, seed: int = 0
 ) -> tuple[torch.Tensor, list[dict[str, object]]]:
     """A batch whose members each have parameters of their own, and those parameters."""
     draw = Random(f"{family} {n} {seed}")
     members = [HARD_FAMILIES[family](n, dtype, device, draw) for _ in range(batch)]
+    if dtype.is_complex:
+        members = [with_phases(*member, draw) for member in members]
     return torch.stack([A.to(dtype) for A, _ in members]), [parameters for _, parameters in members]

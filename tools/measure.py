@@ -24,6 +24,7 @@ USERS = [
     (1, 64), (1, 256), (1, 1000), (1, 3000), (1, 11008),
 ]  # fmt: skip
 TINY = [(1048576, 3), (262144, 6), (65536, 16), (512, 4), (10, 4), (1, 1)]
+COMPLEX = [(65536, 4), (16384, 8), (4096, 16), (4096, 32), (1024, 64), (256, 128), (16, 512), (1, 4096)]
 EDGES = [(batch, n + 1) for batch, n in GRID]  # one past a power of two: a partial tile, and unaligned rows
 LAYOUTS = ("plain", "upper", "column-major", "in-place", "ragged")
 

@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import dispatch
 from dispatch.tiers import TIERS
 from tools.bench import parse_shape
+from tools.family import pivoted_errors, update_errors
 from tools.hard_matrices import HARD_FAMILIES, hard_batch
 from tools.matrices import errors, normwise_residuals, promised_error, promised_residual, residuals
 from tools.measure import Shape
@@ -28,6 +29,7 @@ SHAPES = [
     (96, 512), (64, 640), (12, 1024), (48, 1024), (3, 2048), (12, 2048), (4, 4096), (2, 8192),
 ]  # fmt: skip
 COLUMNS = (2, 64)  # for the kernels that take few, and many
+RANKS = (1, 4, 16, 100)  # of updates
 NORMWISE_ONLY = ("decay", "integers")  # with entries that vanish beside their row, R is promised only for a triangle
 
 
@@ -72,6 +74,22 @@ def measures(A: torch.Tensor, family: str, seed: int) -> Iterator[tuple[str, tor
             yield "R of solve_triangular", residuals(T, X, B), residuals(T, Y, B)
     identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)
     yield from of_A("the inverse", dispatch.cholesky_inverse(ours), torch.cholesky_inverse(theirs), identity)
+    if not A.is_complex():
+        yield from family_measures(A, ours, errors(A, theirs))
+
+
+def family_measures(A: torch.Tensor, L: torch.Tensor, torchs: torch.Tensor) -> Iterator[tuple]:
+    """These have the factor's promise. An update puts L's first columns back into the factor of the rest."""
+    yield "E of pivoted_cholesky", pivoted_errors(A, *dispatch.pivoted_cholesky(A)[:2]), torchs
+    for k in (k for k in RANKS if k < A.shape[-1]):
+        rest, V = L[:, k:, k:], L[:, k:, :k]
+        whole = dispatch.cholesky_update(rest, V)
+        yield "E of an update", update_errors(rest, V, whole), torchs
+        yield (
+            "E of a downdate",
+            update_errors(whole, V, dispatch.cholesky_update(whole, V, downdate=True), True),
+            torchs,
+        )
 
 
 def findings(
@@ -81,7 +99,7 @@ def findings(
         A, drawn = hard_batch(family, *shape, dtype, device, seed)
         for measure, ours, theirs in measures(A, family, seed):
             for value, torchs, parameters in zip(ours.tolist(), theirs.tolist(), drawn, strict=True):
-                bound = promised_error(A, torchs) if measure == "E" else promised_residual(torchs)
+                bound = promised_error(A, torchs) if measure.startswith("E") else promised_residual(torchs)
                 yield Finding(measure, value, bound, family, shape[1], parameters)
 
 
@@ -111,7 +129,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", type=parse_shape, action="append", help="draws x n, like 64x256; repeatable")
     parser.add_argument("--tier", choices=TIERS, help="pin a tier")
-    parser.add_argument("--dtype", choices=("float32", "float64"), default="float32")
+    parser.add_argument("--dtype", choices=("float32", "float64", "complex64", "complex128"), default="float32")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     if not options.shape and not torch.cuda.is_available():

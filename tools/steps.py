@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 import dispatch
-from tools.matrices import error, promised_error, promised_residual, residual
+from tools.matrices import error, promised_error, promised_residual, residual, widened
 from tools.timing import microseconds, timing_inputs
 
 Tensor = torch.Tensor
@@ -84,7 +84,7 @@ class Step(NamedTuple):
         if self.name in ("solve", "refined_solve", "solve_triangular"):
             return residual(given, result, B)
         wanted = B if self.name == "cholesky_solve" else torch.eye(self.n, device=B.device)
-        return residual(given.double() @ given.double().mT, result, wanted)
+        return residual(widened(given) @ widened(given).mH, result, wanted)
 
 
 def whole_steps(dtype: torch.dtype) -> list[Step]:

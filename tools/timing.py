@@ -131,7 +131,10 @@ def ceilings(dtype: torch.dtype) -> dict[str, float]:
 
 
 def floor_microseconds(batch: int, n: int, dtype: torch.dtype) -> float:
-    """The largest of three bounds: moving 1.5 n² elements a matrix, n³/3 FLOP a matrix, and the chain of n pivots."""
-    rates = ceilings(dtype)
+    """The largest of three bounds: moving 1.5 n² elements a matrix, n³/3 FLOP a matrix, and the chain of n pivots.
+
+    A complex product is four real ones.
+    """
+    rates, products = ceilings(dtype.to_real()), 4 if dtype.is_complex else 1
     moving = 1.5 * batch * n * n * dtype.itemsize / rates["bytes_per_second"]
-    return 1e6 * max(moving, batch * n**3 / 3 / rates["flops"], n * PIVOT_SECONDS)
+    return 1e6 * max(moving, products * batch * n**3 / 3 / rates["flops"], n * PIVOT_SECONDS)

@@ -85,7 +85,6 @@ def measure_whole_job(job: WholeJob | ChangingJob, device: torch.device, tier: s
             return build(job.dtype, **job.sizes)
 
     records: list[dispatch.Record] = []
-    tier = None if job.dtype.is_complex else tier  # only torch has kernels for these
 
     @contextlib.contextmanager
     def with_this_library() -> Iterator[None]:

@@ -58,6 +58,11 @@ def error_for(op: str, code: int, member: int, *index: int) -> Exception:
         name = f"sizes[{', '.join(map(str, index))}]" if index else "sizes"
         return ValueError(f"{op}: {name} is negative or larger than the order of A. Pass sizes from 0 to A.shape[-1].")
     where = f"(Batch element {member}): " if index else ""
+    if op.startswith("cholesky_update"):  # torch has none, and the input may be fine
+        return torch.linalg.LinAlgError(
+            f"{op}: {where}The result is not positive-definite (the leading minor of order {code} is not). "
+            "Check that L and V are finite, and that a downdate takes away less than L Lᵀ holds."
+        )
     return torch.linalg.LinAlgError(
         f"linalg.{op}: {where}The factorization could not be completed because the input is not positive-definite "
         f"(the leading minor of order {code} is not positive-definite)."

@@ -51,7 +51,7 @@ def one_of_each(where: torch.device, device: Capabilities) -> Iterator[Sample]:
 
 def everyday(where: torch.device, device: Capabilities) -> Iterator[Sample]:
     """What unpinned calls on dense input and their gradients launch, at each class of size, aligned and not."""
-    for op, dtype, n in itertools.product(OPS.values(), DTYPES, ORDERS):
+    for op, dtype, n in itertools.product(OPS.values(), (*DTYPES, torch.complex64, torch.complex128), ORDERS):
         for call in op.everyday(n, dtype, where):
             tier = next(tier for tier in ROUTES if first_unmet(tier, call, device) is None)
             if tier != "torch":

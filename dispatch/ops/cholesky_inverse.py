@@ -71,6 +71,7 @@ class CholeskyInverse(Operator):
 
     def samples(self, dtype: torch.dtype, where: torch.device, device: Capabilities) -> Iterator[Sample]:
         yield from (Sample("triton", self.plain(5, n, None, dtype, where, False)) for n in (3, 32))
+        yield Sample("triton", self.plain(5, 12, None, dtype.to_complex(), where, False))
         tall = replace(SCALED_AT_ANY_SIZE, tall_tiles=0)
         for tier in ("triton", "gluon") if dtype == torch.float32 else ():
             yield Sample(tier, self.plain(3, 384, None, dtype, where, False), (tall,))

@@ -81,7 +81,7 @@ class LogDeterminant(Definite):
         return (inverse(A, L, tier).conj() * dA).real.sum((-2, -1))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        yield from [self.plain(8, n, None, dtype, where)] * (n <= LARGEST_FUSED)
+        yield from [self.plain(8, n, None, dtype, where)] * (n <= LARGEST_FUSED and not dtype.is_complex)
 
 
 class LogDeterminantEx(LogDeterminant):

@@ -79,7 +79,7 @@ class Pivoted(Operator):
         largest, p = remaining.max(-1, keepdim=True)
         threshold = largest * (A.shape[-1] * limits.eps) if tol is None else tol
         rows, columns = torch.arange(A.shape[-1], device=A.device), L.new_empty(L.mT.shape, dtype=wide)
-        pivots -= 1
+        pivots, owed = pivots.sub_(1), torch.zeros_like(remaining)  # by Kahan's summation
         for k in range(L.shape[-1]):
             goes_on = (largest > threshold) & (largest >= limits.tiny) & (largest < torch.inf)
             if A.is_cpu and not goes_on.any():
@@ -89,7 +89,9 @@ class Pivoted(Operator):
             waiting = (remaining > -torch.inf) & ~chosen
             L[..., k] = root.where(chosen, (column[..., 0, :] / root).where(waiting & goes_on, 0))
             columns[..., k, :], pivots[..., k] = L[..., k], p.where(goes_on, -1)[..., 0]
-            remaining = (remaining - columns[..., k, :].square()).nan_to_num_(torch.inf, torch.inf, torch.inf)
+            owed, before = owed.addcmul_(columns[..., k, :], columns[..., k, :]), remaining
+            remaining = (before - owed).nan_to_num_(torch.inf, torch.inf, torch.inf)
+            owed -= before - remaining
             largest, p = remaining.masked_fill_(~waiting, -torch.inf).max(-1, keepdim=True)
         return L, pivots, rank.add_((pivots >= 0).sum(-1)).masked_fill_(largest[..., 0] == torch.inf, -1)
 
@@ -107,7 +109,7 @@ class Pivoted(Operator):
         (batch, n, max_rank), config = L.shape, tier.setup.given(PivotConfig) or PivotConfig()
         width, panel = tier.pivoted_panels(config)
         width = width if max_rank * config.rows_a_column > n else max_rank
-        remaining, sums = A.new_empty(batch, n + 1, dtype=torch.float64), A.new_empty(batch, n, n)
+        remaining, sums = A.new_empty(batch, 2 * n + 1, dtype=torch.float64), A.new_empty(batch, n, n)
         job = Pivoting(A, L, pivots, rank, remaining, sums if max_rank > width else None, -1.0 if tol is None else tol)
         if n <= 32:
             yield launch_pivoted_block(job)

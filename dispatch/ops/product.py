@@ -18,8 +18,9 @@ SHORTEST_RUN = 256
 class Product(Operator):
     """scale x A B: the "whole" of it, its "lower" triangle, or that "mirrored". With `upper`, A is upper triangular."""
 
-    name, operands, torch_kernel, takes_complex = "product", ("A", "B"), "matmul", True
+    name, operands, torch_kernel = "product", ("A", "B"), "matmul"
     schema = "product(Tensor A, Tensor B, float scale, str part, bool upper, str? tier) -> Tensor"
+    multiplies = takes_complex = True
 
     def shapes(self, A: Tensor, B: Tensor, *_: object) -> Shapes:
         return [(check_system(self.name, "A", A, B, square=False), A.dtype)]

@@ -119,7 +119,7 @@ class Solve(definite.Definite):
         return (Sample(tier, self.plain(5, 48, 1, dtype, where, "solve")) for tier in ("gluon", "triton"))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        if n <= LARGEST_FUSED:
+        if n <= LARGEST_FUSED and not dtype.is_complex:
             yield from (self.plain(8, n, columns, dtype, where, "solve") for columns in (1, 4, max(n, 36)))
 
 

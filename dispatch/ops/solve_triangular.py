@@ -82,6 +82,8 @@ class SolveTriangular(Operator):
         off_hopper = replace(halved, product_depth=1000)
         for n, columns, config in (96, 1, SolveConfig()), (256, 128, halved), (256, 128, off_hopper):
             yield Sample("gluon", self.plain(5, n, columns, dtype, where, False, True, False), (config,))
+        for tier, n, columns in ("gluon", 96, 1), ("gluon", 96, 40), ("triton", 12, 3):
+            yield Sample(tier, self.plain(5, n, columns, dtype.to_complex(), where, False, True, False))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
         """T and X by rows and by columns, which makes the solves from the right too. B's layout chooses no kernel."""

@@ -12,6 +12,7 @@ from dispatch.bridge.operator import Operator, Shape, Tangent
 from dispatch.bridge.tensors import are_plain, deliver, takes_result
 from dispatch.call import Call, Capabilities, Launch, Place, Plan, Primitives, Record, Results, Sample, Setup, Shapes
 from dispatch.ops.cholesky import CholeskyResult
+from dispatch.ops.definite import left_out
 from dispatch.ops.factor import FACTOR
 from dispatch.ops.product import times
 from dispatch.planning import checks
@@ -34,6 +35,8 @@ def cholesky_update(
 
     Raises `torch.linalg.LinAlgError` if a result is not positive definite, and synchronises to find that out.
     """
+    if isinstance(out, (tuple, list)):
+        raise TypeError("cholesky_update: out must be one tensor. For out=(L, info), call cholesky_update_ex.")
     return _update("cholesky_update", L, V, downdate, upper, out, None, tier, check_errors=True)[0]
 
 
@@ -138,7 +141,7 @@ class Update(Operator):
         if not (tier.solves_in_one_launch and n > config.solved_order and is_narrow):
             yield from launch_reflections(L, V, M, info, downdate, spread=batch <= config.spread_batch)
             return
-        p, rotations = V.new_empty(batch, n, 1), V.new_empty(batch, 4, n, dtype=torch.float64)
+        p, rotations = (V.new_empty(batch, *shape, dtype=torch.float64) for shape in ((n, 1), (4, n)))
         for c in range(k):
             current, v = M if c else L, V[:, :, c : c + 1]
             yield from tier.triangular(current, v, p, LOWER)
@@ -147,16 +150,16 @@ class Update(Operator):
                 yield from launch_reflections(current, v, M, info, False, spread=False, retries=True)
 
     def keep(self, L: Tensor, V: Tensor, M: Tensor, info: Tensor) -> list[Tensor]:
-        return [L, V, M]
+        return [L, V, M, info]
 
     def pull_back(
-        self, factor: Tensor, V: Tensor, M: Tensor, op: str, downdate: bool, upper: bool, tier: Tier, G: Tensor,
-        for_L: Shape, for_V: Shape,
+        self, factor: Tensor, V: Tensor, M: Tensor, info: Tensor, op: str, downdate: bool, upper: bool, tier: Tier,
+        G: Tensor, for_L: Shape, for_V: Shape,
     ) -> list[Tensor | None]:  # fmt: skip
         """With gA the gradient of M Mᵀ:  gL = 2 gA L,  gV = ±2 gA V"""
         gA, _ = FACTOR.pull_back(M, None, op, upper, "full", tier, G)
         assert gA is not None
-        gL = gV = None
+        gA, gL, gV = left_out(gA, info, G.ne(0).flatten(-2).any(-1)), None, None
         if for_L is not None:
             gL = 2 * times(gA, (factor.mT if upper else factor).tril(), tier).sum_to_size(for_L).tril()
             gL = gL.mT if upper else gL
@@ -165,8 +168,8 @@ class Update(Operator):
         return [gL, gV]
 
     def push_forward(
-        self, factor: Tensor, V: Tensor, M: Tensor, op: str, downdate: bool, upper: bool, tier: Tier, dL: Tangent,
-        dV: Tangent,
+        self, factor: Tensor, V: Tensor, M: Tensor, info: Tensor, op: str, downdate: bool, upper: bool, tier: Tier,
+        dL: Tangent, dV: Tangent,
     ) -> Tensor:  # fmt: skip
         """That of the factorization, for  dA = H + Hᵀ  with  H = dL Lᵀ ± dV Vᵀ"""
         half = torch.zeros_like(M)

@@ -83,12 +83,38 @@ def faster_than_torch(call: Call, device: Capabilities) -> Unmet | None:
     return None
 
 
+def complex_is_faster(tier: str) -> Requirement:
+    """As measured on an H200."""
+
+    def loses(call: Call) -> bool:
+        batch, n, columns = math.prod(call.matrix.shape[:-2]), call.n, call.columns
+        if call.op.multiplies:
+            return max(call.matrix.shape[-2:]) > 16
+        if tier == "triton":
+            return n > 32 or (n > 16 and (batch < 256 or (columns is not None and columns <= 2)))
+        if call.matrix.dtype != torch.complex128:
+            return False
+        if call.op.factors:
+            return batch == 1 and n > 64
+        return call.op.substitutes and batch == 1 and n > 1024 and 2 * (columns or 0) > n
+
+    def faster(call: Call, device: Capabilities) -> Unmet | None:
+        if call.tier is None and call.matrix.is_complex() and loses(call):
+            return "it is slower than torch for complex matrices of this shape", "Pin the tier to run it anyway"
+        return None
+
+    return faster
+
+
 # Fastest first.
 ROUTES: dict[str, tuple[Requirement, ...]] = {
-    "gluon": (ampere_or_newer, has_dtype, importable("gluon"), not_interpreted),
-    "triton": (gpu_or_interpreter, has_dtype, importable("triton"), interpreter_works, faster_than_torch),
+    "gluon": (ampere_or_newer, has_dtype, importable("gluon"), not_interpreted, complex_is_faster("gluon")),
+    "triton": (
+        gpu_or_interpreter, has_dtype, importable("triton"), interpreter_works, complex_is_faster("triton"),
+        faster_than_torch,
+    ),
     "torch": (),
-}
+}  # fmt: skip
 
 
 def first_unmet(tier: str, call: Call, device: Capabilities) -> Unmet | None:

@@ -32,6 +32,10 @@ class GluonComplex(Complex):
     def prologue(self) -> list[Launch]:
         return self.flags.launch_clear(self.pdl)
 
+    def _in_lanes(self, X: Tensor) -> bool:
+        """A tile of little more than half the height wastes too much."""
+        return super()._in_lanes(X) or (X.shape[1] <= 3 * self.lane_order // 2 and not self.config.in_vectors(X))
+
     def _is_panel(self, X: Tensor) -> bool:
         return True
 

@@ -25,7 +25,7 @@ from gluon_kernels.tile.complex_pivots import factor_block_column, finished_diag
 from gluon_kernels.tile.complex_products import TileRow, updated
 from gluon_kernels.tile.pairs import IN_SECTORS, Matrix, load_tile, member_of, pointers_to, store_tile
 from gluon_kernels.tile.products import TILE
-from gluon_kernels.tile.registers import BY_LANE, BY_ROW
+from gluon_kernels.tile.registers import BY_LANE
 
 
 @gluon.jit
@@ -52,7 +52,6 @@ def complex_panel(
     A, L = member_of(SOURCE, source, member, n, n), member_of(FACTOR, factor, member, n, n)
 
     tile = updated(A, sign, TileRow(L, i, i), TileRow(L, j, j), 1, PROGRESS, gl.to_tensor(0))
-    tile = [gl.convert_layout(part, BY_ROW) for part in tile]
     if i == j:
         column, _, pivots = factor_block_column(((tile,),))  # a triangle of one block
         real, imaginary = finished_diagonal(column[0], pivots)

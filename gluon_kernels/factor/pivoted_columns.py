@@ -12,8 +12,8 @@ The CTAs are dealt blocks of 32 rows, in turn. Eight lanes share a row, and each
 After each step every CTA posts its best row, waits for all the others at a `grid_barrier`, and reads theirs. That also
 makes row p of L visible. Nothing else passes between CTAs.
 
-d is in float64. A chosen row's d is -∞. One that is not finite becomes +∞, so that the next search finds it, and ends
-the factorization with a rank of -1.
+d is in float64, and `compensated`. A chosen row's d is -∞. One that is not finite becomes +∞, so that the next search
+finds it, and ends the factorization with a rank of -1.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from triton.experimental.gluon import language as gl
 from gluon_kernels.launch import Launch
 from gluon_kernels.sync.grid_barrier import grid_barrier
 from gluon_kernels.sync.schedule import COUNTER_STRIDE
+from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.pivots import INFINITY, NO_FAILURE
 from gluon_kernels.tile.strided import entries, indices
 
@@ -93,7 +94,7 @@ def pivoted_columns(
     CANDIDATES: gl.tensor, ARRIVALS: gl.tensor, n: gl.tensor, max_rank: gl.tensor, tol: gl.float64, first: gl.tensor,
     last: gl.tensor, ctas: gl.tensor,
 ) -> None:  # fmt: skip
-    """Steps `first` to `last` - 1. REMAINING keeps d between launches, and after it the threshold.
+    """Steps `first` to `last` - 1. REMAINING keeps d between launches, then the threshold, and then d's carries.
 
     SUMS is -L Lᵀ over the columns before `first`. A negative `tol` stands for the default.
     """
@@ -101,7 +102,7 @@ def pivoted_columns(
     LEAST_NORMAL: gl.constexpr = 2.0**-1022 if dtype == gl.float64 else 2.0**-126
     member, own = (gl.program_id(0) // ctas).to(gl.int64), gl.program_id(0) % ctas
     team = Team(CANDIDATES + member * 4 * MOST_CTAS, ARRIVALS + member * COUNTER_STRIDE, own, ctas)
-    L, PIVOTS, REMAINING = L + member * n * max_rank, PIVOTS + member * max_rank, REMAINING + member * (n + 1)
+    L, PIVOTS, REMAINING = L + member * n * max_rank, PIVOTS + member * max_rank, REMAINING + member * (2 * n + 1)
     lane = gl.arange(0, ROWS, ONE_A_ROW)
 
     best, best_row = gl.full([ROWS], -INFINITY, gl.float64, ONE_A_ROW), lane
@@ -127,6 +128,7 @@ def pivoted_columns(
         for top in range(own * ROWS, n, ctas * ROWS):
             rows = top + lane
             remaining = gl.load(REMAINING + rows, rows < n, other=-INFINITY)
+            carry = gl.load(REMAINING + n + 1 + rows, (rows < n) & (k > 0), other=0.0)
             given = gl.load(entries(A, a, member, p, rows), rows < n, other=0.0)
             summed = gl.zeros_like(given)
             if SUMS is not None:
@@ -134,8 +136,10 @@ def pivoted_columns(
             column = given.to(gl.float64) + summed - times_row(L, top, p, n, max_rank, first, k)
             waiting = (remaining > -INFINITY) & (rows != p)
             column = gl.where(waiting, column / root, gl.where(rows == p, root, 0.0)).to(dtype)
-            remaining = finite_or_infinity(remaining - column.to(gl.float64) * column.to(gl.float64), waiting)
+            remaining, carry = compensated(remaining, carry + column.to(gl.float64) * column.to(gl.float64))
+            remaining = finite_or_infinity(remaining, waiting)
             gl.store(L + rows.to(gl.int64) * max_rank + k, column, rows < n)
+            gl.store(REMAINING + n + 1 + rows, carry, rows < n)
             gl.store(REMAINING + rows, remaining, rows < n)
             best, best_row = gl.maximum(best, remaining), gl.where(remaining > best, rows, best_row)
         gl.store(PIVOTS + k, p.to(gl.int64), own == 0)

@@ -139,11 +139,10 @@ def complex_tile_solve(
         reciprocals = reciprocals_of(triangle, t_sign, link * TILE + gl.arange(0, TILE, BY_LANE), unit)
         transposed, scales = for_solving(load_tile(triangle, link, link, -t_sign, IN_SECTORS), reciprocals)
         if FLAGS is None:
-            tile = load_tile(given, i, link, b_sign, IN_SECTORS)
+            tile = [gl.convert_layout(part, BY_ROW) for part in load_tile(given, i, link, b_sign, IN_SECTORS)]
         else:
             left, right = TileRow(solution, i, chain), TileRow(triangle, link, chain)
             tile = updated(given, b_sign, left, right, -t_sign, FLAGS + HEADER, first)
-        tile = [gl.convert_layout(part, BY_ROW) for part in tile]
         store_tile(solution, i, link, solve_rows(tile, transposed, scales))
         if FLAGS is not None:
             publish(FLAGS + HEADER, chain, link)

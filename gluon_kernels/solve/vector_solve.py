@@ -6,6 +6,8 @@ One warp owns 32 entries of x, one a lane:
 
 The tiles of T do not depend on anything, so they stream through a ring in shared memory well ahead of their use.
 Each x[k] comes through a `mailbox`. A warp reads just the part of B that it will overwrite, so X may be B.
+
+The sums are in X's dtype, which may be wider than that of T and B.
 """
 
 import torch
@@ -69,7 +71,7 @@ def minus_earlier_links(
             wait_for_copies(STAGES - 1)
             t_ik = ring.index(k % STAGES).load(BY_ROW)
             barrier()  # no lane still reads the stage that is refilled next
-            x_k = receive(link_mailbox(FLAGS, chain, k, n, dtype), dtype, VECTOR)
+            x_k = receive(link_mailbox(FLAGS, chain, k, n, total.dtype), total.dtype, VECTOR)
             total, carry = compensated(total, carry + row_sums(t_ik * gl.convert_layout(x_k, IN_EVERY_LANE)[None, :]))
     return total
 
@@ -80,11 +82,11 @@ def vector_solve(
     chains: gl.tensor, n: gl.tensor, columns: gl.tensor, unit: gl.tensor, UPPER: gl.constexpr, PDL: gl.constexpr,
 ) -> None:  # fmt: skip
     follow_previous_launch(PDL)
-    dtype: gl.constexpr = T.dtype.element_ty
+    dtype: gl.constexpr = X.dtype.element_ty
     chain, link = draw_link(FLAGS, chains, chains)
     member, column, top = chain // columns, chain % columns, top_of(link, n, UPPER)
     rows = top + gl.arange(0, TILE, BY_LANE)
-    values = gl.load(entries(B, b, member, rows, column), rows < n, other=0.0)
+    values = gl.load(entries(B, b, member, rows, column), rows < n, other=0.0).to(dtype)
     pointers, mask = locate(T, t, member, top, top, n, n, TILE, TILE)
     layout: gl.constexpr = pointers.type.layout
     down, across = [index // t.vector for index in indices(TILE, TILE, layout)]  # in whole vectors
@@ -113,7 +115,7 @@ def launch_vector_solve(
 ) -> Launch:
     batch, n, columns = X.shape
     chains, links = batch * columns, triton.cdiv(n, TILE.value)
-    mail = flags.take(flags_for(chains, links, T.element_size())) if links > 1 else None
+    mail = flags.take(flags_for(chains, links, X.element_size())) if links > 1 else None
     matrices = dict(T=T, t=strides_of(T, vectors), B=B, b=B.stride(), X=X, x=X.stride(), FLAGS=mail)
     numbers = dict(chains=chains, n=n, columns=columns, unit=int(unit), UPPER=upper, num_warps=1)
     return vector_solve, chains * links, matrices | numbers | pdl_options(pdl)

@@ -13,6 +13,7 @@ from gluon_kernels.sync.schedule import wait_for
 from gluon_kernels.tile.long_sums import compensated
 from gluon_kernels.tile.pairs import Matrix, load_pairs, load_tile, pointers_to
 from gluon_kernels.tile.products import TILE, mma_layout, product_of_registers
+from gluon_kernels.tile.registers import BY_ROW, swizzled
 from gluon_kernels.tile.strided import indices
 
 STEP = gl.constexpr(8)  # complex columns in one product, whose depth is their real and then their imaginary parts
@@ -45,38 +46,37 @@ def first_step(operand: TileRow, rows: gl.tensor, columns: gl.tensor) -> gl.tens
 
 
 @gluon.jit
-def minus_step(total: gl.tensor, carry: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.tuple:
-    """total - left @ right. Only float32 needs the carry: see `long_sums`."""
-    left = gl.convert_layout(left, gl.DotOperandLayout(0, total.type.layout, 1), assert_trivial=True)
-    if total.dtype == gl.float64:
-        return product_of_registers(left * -1.0, right, total), carry
-    else:
-        return compensated(total, product_of_registers(left, right, carry))
+def first_steps(left: TileRow, right: TileRow, MMA: gl.constexpr) -> gl.tuple:
+    """Both operands' pointers, each in the layout in which the tensor cores take it."""
+    rows, columns = indices(TILE, 2 * STEP, gl.DotOperandLayout(0, MMA, 1))
+    rows, columns = gl.broadcast(rows, columns)
+    across, down = indices(2 * STEP, TILE, gl.DotOperandLayout(1, MMA, 1))
+    across, down = [gl.permute(each, [1, 0]) for each in gl.broadcast(across, down)]
+    return first_step(left, rows, columns), first_step(right, down, across)
 
 
 @gluon.jit
-def minus_steps(
-    tile: gl.tuple, left: TileRow, right: TileRow, sign: gl.tensor, PROGRESS: gl.tensor, first: gl.tensor
+def plus_step(
+    sums: gl.tuple, starts: gl.tuple, left: TileRow, right: TileRow, sign: gl.tensor, column: gl.tensor
 ) -> gl.tuple:
-    RIGHT: gl.constexpr = gl.DotOperandLayout(1, tile[0].type.layout, 1)
-    rows, columns = indices(TILE, 2 * STEP, gl.DotOperandLayout(0, tile[0].type.layout, 1))
-    rows, columns = gl.broadcast(rows, columns)
-    LEFT_STEP = first_step(left, rows, columns)
-    columns, rows = indices(2 * STEP, TILE, RIGHT)
-    columns, rows = [gl.permute(each, [1, 0]) for each in gl.broadcast(columns, rows)]
-    RIGHT_STEP = first_step(right, rows, columns)
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, sums[0].type.layout, 1)
+    RIGHT: gl.constexpr = gl.DotOperandLayout(1, sums[0].type.layout, 1)
+    a = load_pairs(starts[0] + left.matrix.across * column, None)
+    b = load_pairs(starts[1] + right.matrix.across * column, None)
+    b = gl.convert_layout(gl.permute(as_halves(b[0], b[1] * sign), [1, 0]), RIGHT, assert_trivial=True)
+    a = [
+        gl.convert_layout(each, LEFT, assert_trivial=True)
+        for each in (as_halves(a[0], a[1]), as_halves(a[1], a[0] * -1.0))
+    ]
+    return product_of_registers(a[0], b, sums[0]), product_of_registers(a[1], b, sums[1])
 
-    real, imaginary = tile
-    real_carry, imaginary_carry, published = gl.zeros_like(real), gl.zeros_like(real), first
-    for column in range(first * TILE, right.i * TILE, STEP):
-        if column // TILE >= published:
-            published = wait_for(PROGRESS, left.counter, right.counter, column // TILE, MAILED=False)
-        a = load_pairs(LEFT_STEP + left.matrix.across * column, None)
-        b = load_pairs(RIGHT_STEP + right.matrix.across * column, None)
-        b = gl.convert_layout(gl.permute(as_halves(b[0], b[1] * sign), [1, 0]), RIGHT, assert_trivial=True)
-        real, real_carry = minus_step(real, real_carry, as_halves(a[0], a[1]), b)
-        imaginary, imaginary_carry = minus_step(imaginary, imaginary_carry, as_halves(a[1], a[0] * -1.0), b)
-    return real, imaginary
+
+@gluon.jit
+def subtract_from(total: gl.shared_memory_descriptor, sums: gl.tensor) -> gl.tensor:
+    """Returns the carry."""
+    difference, carry = compensated(total.load(sums.type.layout), sums)
+    total.store(difference)
+    return carry
 
 
 @gluon.jit
@@ -84,13 +84,28 @@ def updated(
     given: Matrix, given_sign: gl.tensor, left: TileRow, right: TileRow, right_sign: gl.tensor, PROGRESS: gl.tensor,
     first: gl.tensor,
 ) -> gl.tuple:  # fmt: skip
-    """given[i,j] - Σ left[i,k] right[j,k]ᴴ, over k from `first` to j - 1. A sign of -1 conjugates its operand first."""
+    """given[i,j] - Σ left[i,k] right[j,k]ᴴ, with one row a lane. k runs from `first` to j - 1.
+
+    A sign of -1 conjugates its operand first. The sum is `compensated`: in float32 after each step, and in float64,
+    whose totals would not fit in registers beside the carries, after each tile.
+    """
     dtype: gl.constexpr = given.CORNER.dtype.element_ty
     MMA: gl.constexpr = mma_layout(dtype, 1, 1)
-    if dtype == gl.float64:  # the given tile comes in last: see `minus_product`
-        zero = gl.zeros([TILE, TILE], dtype, MMA)
-        total = minus_steps((zero, zero), left, right, right_sign, PROGRESS, first)
-        tile = load_tile(given, left.i, right.i, given_sign, MMA)
-        return total[0] + tile[0], total[1] + tile[1]
+    totals, starts = load_tile(given, left.i, right.i, given_sign, MMA), first_steps(left, right, MMA)
+    sums, published = [gl.zeros_like(part) for part in totals], first
+    if dtype == gl.float64:
+        totals = [gl.allocate_shared_memory(dtype, [TILE, TILE], swizzled(dtype, False), part) for part in totals]
+    for k in range(first, right.i):
+        if k >= published:
+            published = wait_for(PROGRESS, left.counter, right.counter, k, MAILED=False)
+        for column in range(k * TILE, (k + 1) * TILE, STEP):
+            sums = plus_step(sums, starts, left, right, right_sign, column)
+            if dtype == gl.float32:
+                real, imaginary = compensated(totals[0], sums[0]), compensated(totals[1], sums[1])
+                totals, sums = (real[0], imaginary[0]), (real[1], imaginary[1])
+        if dtype == gl.float64:
+            sums = subtract_from(totals[0], sums[0]), subtract_from(totals[1], sums[1])
+    if dtype == gl.float64:
+        return [part.load(BY_ROW) for part in totals]
     else:
-        return minus_steps(load_tile(given, left.i, right.i, given_sign, MMA), left, right, right_sign, PROGRESS, first)
+        return [gl.convert_layout(part, BY_ROW) for part in totals]

@@ -109,6 +109,10 @@ def test_a_short_search():
     assert_nothing_found("gluon", [(16, 8), (16, 64), (4, 200)] if GPU else [(1, 24)])
 
 
+def test_a_short_search_of_complex_matrices():
+    assert_nothing_found("gluon", [(16, 8), (16, 32), (4, 200)] if GPU else [(1, 20)], torch.complex64)
+
+
 @TIERS
 def test_the_whole_search(trust, tier):
     assert_nothing_found(tier, search.SHAPES)

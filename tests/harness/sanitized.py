@@ -60,7 +60,7 @@ def fault_on_noise(sample, device):
     def noise(name, view, known):
         if name == "sizes":
             return known
-        return A if name == "A" else L if name in ("L", "T") else torch.randn(view.shape, dtype=view.dtype)
+        return A if name == "A" else L if name in ("L", "T") else torch.randn(view.shape, dtype=view.dtype) / (4 * n)
 
     operands = zip(call.op.operands, call.inputs, probe.known_inputs(call), strict=True)
     inputs = tuple(view and noise(name, view, known).to(where) for name, view, known in operands)

@@ -12,6 +12,8 @@ from dispatch.ops.pivoted import PIVOTED
 from dispatch.tiers.configs import PivotConfig
 from tests.support import DEVICE, Route, each, lowered_precision, needs_gpu, normal, running, spd
 from tools import matrices
+from tools.family import pivoted_error
+from tools.hard_matrices import constant
 
 F32, F64 = torch.float32, torch.float64
 WHOLE = PivotConfig(team_order=33, least_team=2, lone_width=1000, team_width=1000)
@@ -148,12 +150,19 @@ def test_an_indefinite_matrix_stops_early(route):
 def test_what_is_not_finite_spoils_only_its_member(route, bad):
     """On the diagonal, in the first row that is read, and in the last."""
     count, A = route.n - 3, of_rank(route, 2 * route.n, 1).repeat(4, 1, 1)
-    L, (order,), _ = route.factor(A[:1], max_rank=count)
+    L, (order, *_), _ = route.factor(A, max_rank=count)
     spare = min(set(range(route.n)) - set(order.tolist()))
     A[0, spare, spare] = A[1, order[0], spare] = A[2, order[-1], spare] = bad
     result = route.factor(A, max_rank=count)
     assert result.rank.tolist() == [-1, -1, -1, count]
-    assert torch.equal(result.L[3:], L)
+    assert torch.equal(result.L[3], L[3])
+
+
+@each([route for route in ROUTES if route.dtype == F64 and route.kernel != "pivoted_block"])
+def test_half_ulps_of_the_diagonal_are_not_lost(route):
+    """Every step takes a little under half an ulp from each later diagonal entry."""
+    A = constant(route.n, 1.5, (1.5 * 0.49 * torch.finfo(F64).eps) ** 0.5, DEVICE)[None]
+    assert pivoted_error(A, *route.factor(A)[:2]) <= 3
 
 
 @each(ROUTES)

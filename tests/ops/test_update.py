@@ -40,7 +40,7 @@ ROUTES = [
         ("triton", "reflect", 6, 19, None, "chunks"),
         ("triton", "reflect", 66, 1, None, "spread"),
         ("triton", "reflect", 34, 17, UpdateConfig(spread_batch=0), "rounds"),
-        ("gluon", "rotate_rows", 35, 2, BY_SOLVES, ""),
+        ("gluon", "rotate_rows", 64, 2, BY_SOLVES, ""),
         ("torch", "a loop over columns", 21, 3, None, ""),
     ]
     for dtype in (F32, F64)
@@ -78,6 +78,36 @@ def test_a_downdate_that_nearly_fails_is_still_accurate(route):
     P = normal(1, route.n, route.k, dtype=F64)
     V = (L.double() @ P / torch.linalg.matrix_norm(P, 2) * (1 - torch.finfo(route.dtype).eps ** 0.5)).to(route.dtype)
     assert_update(L, V, *route.update(L, V, downdate=True), downdate=True)
+
+
+@each([route for route in ROUTES if route.dtype == F32])
+@pytest.mark.parametrize("downdate", [False, True])
+def test_half_ulps_before_a_large_entry_of_v(route, downdate):
+    """Each earlier column takes half an ulp from V's last row, which holds nearly all of that row of the result."""
+    L = torch.full((1, route.n, route.n), 2.44e-4, device=DEVICE).tril()
+    V = torch.zeros(1, route.n, route.k, device=DEVICE)
+    L.diagonal(0, -2, -1).fill_(1)
+    V[0, :, 0], V[0, -1, 0], L[0, -1, -1] = 2.55e-4, 1.015, 1.016 if downdate else 0.05
+    assert_update(L, V, *route.update(L, V, downdate=downdate), downdate=downdate)
+
+
+@pytest.mark.parametrize("tier", ["triton", "torch"])
+def test_a_failed_member_that_the_loss_leaves_out_spoils_no_gradient(tier):
+    L, V = (
+        torch.eye(2, device=DEVICE).requires_grad_(),
+        torch.tensor([0.1, 2], device=DEVICE).expand(1, 2, 2).permute(2, 1, 0),
+    )
+    with running(tier):
+        M, info = dispatch.cholesky_update_ex(L, V, downdate=True)
+        (ours,) = torch.autograd.grad(M[info == 0].sum(), L)
+        (alone,) = torch.autograd.grad(dispatch.cholesky_update(L, V[0], downdate=True).sum(), L)
+    assert info.tolist() == [0, 1]
+    torch.testing.assert_close(ours, alone)
+
+
+def test_a_pair_of_places_is_for_the_other_function():
+    with pytest.raises(TypeError, match="call cholesky_update_ex"):
+        dispatch.cholesky_update(L := torch.eye(2), L, out=(L, L))
 
 
 @each(ROUTES)

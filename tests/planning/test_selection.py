@@ -260,3 +260,30 @@ def test_the_portable_tier_leaves_the_solves_that_it_would_lose_to_torch(device,
     assert ("slower than torch" in str(record)) == (tier == "torch")
     assert whole.tier != "torch"
     assert (("linalg.solve_triangular", "torch") in whole.kernels) == (tier == "torch")
+
+
+@pytest.mark.parametrize(
+    "device, dtype, op, shape, tier",
+    [
+        (nvidia(90), torch.complex64, "cholesky", (1, 512, None), "gluon"),
+        (nvidia(90), torch.complex128, "cholesky", (1, 512, None), "torch"),
+        (nvidia(90), torch.complex128, "cholesky", (1, 64, None), "gluon"),
+        (nvidia(90), torch.complex128, "cholesky", (2, 512, None), "gluon"),
+        (nvidia(90), torch.complex128, "cholesky_solve", (1, 4096, 4096), "torch"),
+        (nvidia(90), torch.complex128, "cholesky_solve", (1, 4096, 4), "gluon"),
+        (nvidia(90), torch.complex64, "product", (64, 16, 16), "gluon"),
+        (nvidia(90), torch.complex64, "product", (64, 17, 16), "torch"),
+        (AMD, torch.complex64, "cholesky", (1, 16, None), "triton"),
+        (AMD, torch.complex64, "cholesky", (1, 32, None), "torch"),
+        (AMD, torch.complex64, "cholesky", (4096, 32, None), "triton"),
+        (AMD, torch.complex64, "cholesky", (4096, 33, None), "torch"),
+        (AMD, torch.complex64, "cholesky_solve", (4096, 32, 1), "torch"),
+    ],
+)
+def test_complex_calls_that_would_lose_go_to_torch(device, dtype, op, shape, tier):
+    options = {"cholesky": (op, False, "full"), "cholesky_solve": (False,), "product": (1.0, "whole", False)}[op]
+    call, setup = OPS[op].plain(*shape, dtype, META, *options), Setup(device, emulated=True)
+    record = selection.select(call, setup).record
+    assert record.tier == tier
+    assert ("slower than torch for complex" in str(record)) == (tier == "torch")
+    assert selection.select(call._replace(tier="triton"), setup).record.tier == "triton"

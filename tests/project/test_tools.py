@@ -1,6 +1,7 @@
 """The probe, the benchmark and the demonstration, as their users call them."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from dispatch.cli.survey import distinct_jobs
 from dispatch.ops.factor import FACTOR
 from dispatch.runtime.capabilities import Capabilities
 from tests.support import DEVICE, GPU, SM, python
-from tools import bench, demo, measure, orders, steps
+from tools import bench, demo, family, measure, orders, steps
 
 BEST_TIER = "torch" if not GPU else "gluon" if SM >= 80 else "triton"
 
@@ -231,6 +232,38 @@ def test_an_inaccurate_step_is_a_fault(step):
     wrong.__name__ = step.function.__name__
     (fault,) = steps.measure_step(step._replace(function=wrong), torch.float32, DEVICE, None)["faults"]
     assert "the error is" in fault
+
+
+FAMILY = [family.Pivoted(2, 20, 4), family.Pivoted(2, 6, 6), family.Update(2, 6, 3)]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_benchmark_of_pivoting_and_updates(capsys):
+    report = bench.benchmark(FAMILY, "float32", None, "plain")
+    assert [(row["tier"], row["faults"]) for row in report["rows"]] == [(BEST_TIER, [])] * 3
+    bench.show(report)
+    assert re.findall(r"those of (\w+)", capsys.readouterr().out) == ["linear_operator", "cholesky_ex", "qr"]
+
+
+@pytest.mark.parametrize("case, name", [(FAMILY[1], "pivoted_cholesky"), (FAMILY[2], "cholesky_update_ex")])
+def test_an_inaccurate_pivoting_or_update_is_a_fault(case, name, monkeypatch):
+    right = getattr(dispatch, name)
+    monkeypatch.setattr(dispatch, name, lambda A, *rest, **options: right(A * 1.0001, *rest, **options))
+    (fault,) = bench.benchmark([case], "float32", None, "plain")["rows"][0]["faults"]
+    assert "E is" in fault
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_benchmark_of_complex_matrices(dtype):
+    cases = [(3, 12), *(step for step in SMALL_STEPS if not step.is_long)]
+    report = bench.benchmark(cases, dtype, None, "plain")
+    assert [(row["tier"], row["faults"]) for row in report["rows"]] == [(BEST_TIER, [])] * 5
+
+
+def test_a_real_suite_refuses_complex_matrices(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        bench.main(["--suite", "updates", "--dtype", "complex64"])
+    assert "is for real matrices" in capsys.readouterr().err
 
 
 def test_demonstration(capsys):

@@ -110,14 +110,17 @@ def the_likelihoods():
 def the_examples():
     """At their sizes for a GPU, but with fewer steps, and 3,072 points in place of 6,000."""
     sys.path.insert(0, str(ROOT / "examples"))
-    names = "bayesian_optimization", "gp_regression", "gptq", "kalman_filter"
+    names = "bayesian_optimization", "gp_regression", "gptq", "kalman_filter", "preconditioned_cg"
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*names, "comparison", "torchscript"}
-    optimization, regression, gptq, kalman = map(importlib.import_module, names)
+    optimization, regression, gptq, kalman, cg = map(importlib.import_module, names)
     optimization.optimise(200, 2, 2)
     for loss in (regression.ExactMarginalLogLikelihood, regression.FactoredLogLikelihood):
         regression.fit_and_predict(1, 3072, 1, loss)
     gptq.in_place(torch.empty(11008, 11008))
     kalman.track(lambda S, B: dispatch.solve_ex(S, B).result, torch.ones(2, 1 << 18, 3, 1), torch.ones(1 << 18, 3, 3))
+    solve_lower = partial(dispatch.solve_triangular, upper=False)
+    kalman.track_square_root(kalman.by_update, solve_lower, *kalman.simulate(4096, 2))
+    cg.on_dispatch(torch.empty(8192, 8192, dtype=torch.float64), 100)
 
 
 def matrices():
@@ -195,4 +198,4 @@ def test_a_layout_that_is_not_warmed_is_noticed(found):
 
 
 def test_warming_stays_affordable(found):
-    assert found["warmed"] <= 1100
+    assert found["warmed"] <= 1200

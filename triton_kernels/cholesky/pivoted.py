@@ -7,8 +7,9 @@
 Rows are never swapped, and of A only the diagonal and the chosen rows are read. `pivoted_block` keeps L in registers,
 for n <= 32. `pivoted_panel` reads it back from memory, for any n.
 
-d is in float64 even for float32, whose rounding at each step would blur the rank. A chosen row's d is -∞. One that is
-not finite becomes +∞, so that the next search finds it, and ends the factorization with a rank of -1.
+d is in float64 even for float32, whose rounding at each step would blur the rank. Beyond n = 32 it is also
+`compensated`. A chosen row's d is -∞. One that is not finite becomes +∞, so that the next search finds it, and ends the
+factorization with a rank of -1.
 """
 
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from triton_kernels.cholesky.lane_rows import store_columns
 from triton_kernels.cholesky.panel import INFINITY, is_positive_normal, minus_earlier
 from triton_kernels.cholesky.rounding import over_root, root_of
 from triton_kernels.cholesky.strided import pointers
+from triton_kernels.cholesky.update import compensated
 
 NO_ROW = tl.constexpr(2**31 - 1)
 DEPTH = tl.constexpr(16)
@@ -106,10 +108,10 @@ def pivoted_panel(
     A: tl.tensor, a: tl.tuple, L: tl.tensor, PIVOTS: tl.tensor, RANK: tl.tensor, REMAINING: tl.tensor, SUMS: tl.tensor,
     n: tl.tensor, max_rank: tl.tensor, tol: tl.float64, first: tl.tensor, last: tl.tensor, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Steps `first` to `last` - 1. REMAINING keeps d between launches, and after it the threshold."""
+    """Steps `first` to `last` - 1. REMAINING keeps d between launches, then the threshold, and then d's carries."""
     dtype: tl.constexpr = A.dtype.element_ty
     member, lane = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS)
-    L, PIVOTS, REMAINING = L + member * n * max_rank, PIVOTS + member * max_rank, REMAINING + member * (n + 1)
+    L, PIVOTS, REMAINING = L + member * n * max_rank, PIVOTS + member * max_rank, REMAINING + member * (2 * n + 1)
     if SUMS is not None:
         SUMS += member * n * n
 
@@ -133,12 +135,15 @@ def pivoted_panel(
         for top in range(0, n, ROWS):
             rows = top + lane
             remaining = tl.load(REMAINING + rows, rows < n, other=-INFINITY)
+            carry = tl.load(REMAINING + n + 1 + rows, rows < tl.where(k > 0, n, 0), other=0.0)
             waiting = (remaining > -INFINITY) & (rows != p)
             column = row_of_schur(pointers(A, a, member, p, 0 * p), a[2], SUMS, L, rows, p, n, max_rank, first, k)
             column = tl.where(waiting, column / root, tl.where(rows == p, root, 0.0)).to(dtype)
-            remaining = finite_or_infinity(remaining - column.to(tl.float64) * column.to(tl.float64), waiting)
+            remaining, carry = compensated(remaining, carry + column.to(tl.float64) * column.to(tl.float64))
+            remaining = finite_or_infinity(remaining, waiting)
             tl.debug_barrier()  # several warps may have loaded an entry of REMAINING, and one of them stores it
             tl.store(L + rows.to(tl.int64) * max_rank + k, column, rows < n)
+            tl.store(REMAINING + n + 1 + rows, carry, rows < n)
             tl.store(REMAINING + rows, remaining, rows < n)
             best, best_row = tl.maximum(best, remaining), tl.where(remaining > best, rows, best_row)
         tl.store(PIVOTS + k, p)
@@ -162,7 +167,7 @@ class Pivoting(NamedTuple):
     L: torch.Tensor
     PIVOTS: torch.Tensor
     RANK: torch.Tensor
-    REMAINING: torch.Tensor  # float64, n + 1 for each member
+    REMAINING: torch.Tensor  # float64, 2n + 1 for each member
     SUMS: torch.Tensor | None  # -L Lᵀ over the earlier panels; None if there is just one panel
     tol: float  # negative for the default
 

@@ -10,7 +10,7 @@ Murray and Saunders, 1974). `find_rotations` takes those sums, and `rotate_rows`
     downdate        s > j                   1 - p·p         0
 
 Either way t only grows, so nothing that has cancelled is magnified. For that, no sum may be found by subtracting a term
-from a longer one. They are all in float64.
+from a longer one. They are all in float64, and so is p: M is exact for the vector L p, whose error would count twice.
 
 If L is singular or nearly so, p may not be finite although the update has a result. Such a member gets an `info`, and
 is left untouched for `reflections` to retry.
@@ -42,8 +42,8 @@ def running_squares(
 ) -> tl.tuple:
     """A run's columns, their p, and `total` plus the squares before each. From `end` on, p counts as zero."""
     columns, previous, joined = run_of(index, n, ENTRIES, BACKWARDS)
-    p = tl.load(P + columns, columns < end, other=0.0).to(tl.float64)
-    shifted = tl.load(P + previous, joined & (previous < end), other=0.0).to(tl.float64)
+    p = tl.load(P + columns, columns < end, other=0.0)
+    shifted = tl.load(P + previous, joined & (previous < end), other=0.0)
     return columns, p, total + tl.cumsum(shifted * shifted, 0, reverse=BACKWARDS)
 
 
