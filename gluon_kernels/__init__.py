@@ -28,6 +28,11 @@ Read in this order. Each group brings in a few shared parts, and then the kernel
                                     tile_gradient, tile_product
     5. Hopper            hopper/    warpgroup, hopper_update, panel_block, hopper_panel, hopper_product,
                                     hopper_sheet_product
+    6. Complex numbers   tile/      pairs, complex_pivots, complex_products
+                         factor/    complex_local, complex_panel
+                         solve/     complex_solve
+    7. Pivoting          sync/      grid_barrier
+                         factor/    pivoted_columns
 """
 
 from gluon_kernels.factor.ryuko_panel import ryuko_panel

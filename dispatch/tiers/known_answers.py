@@ -98,6 +98,7 @@ KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
     "sheet_product": lambda given: [Kind("dot", torch.float32, "fp16")],
     **dict.fromkeys(("solve_q4", "gaussian_q4", "gaussian_gradient_q4"), of_held_factor),
     "tile_solve": lambda given: [Kind("unscaled_product", given["X"].dtype, "full", (1, 1))],
+    "complex_tile_solve": lambda given: [Kind("unscaled_product", given["X"].dtype, "full", (1, 1))],
     "tile_gradient": lambda given: [Kind("unscaled_product", given["GA"].dtype, "full", (1, 1))],
     "tile_product": lambda given: [Kind("unscaled_product", given["C"].dtype, "full", warps_for(given["SIZE"], given))],
     "factor_column": lambda given: [] if given["PACKED"] is None else [of_dot(given, "FACTOR", "split fp16")],

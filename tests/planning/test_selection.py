@@ -67,7 +67,8 @@ def select(device, n=200, dtype=F32, batch=4, tier=None, compiles=False):
         (nvidia(120), F32, "gluon", []),
         (nvidia(75), F64, "triton", ["not sm_75"]),
         (nvidia(90), F64, "gluon", []),
-        (nvidia(90), C64, "torch", ["no torch.complex64", "no torch.complex64"]),
+        (nvidia(90), C64, "gluon", []),
+        (nvidia(75), C64, "torch", ["not sm_75", "slower than torch"]),
         (nvidia(90, interpreted=True), F32, "triton", ["interpreter"]),
         (nvidia(90, triton=(3, 5)), F32, "torch", ["3.5 is too old", "3.5 is too old"]),
         (AMD, F32, "triton", ["not gfx942"]),
@@ -172,7 +173,8 @@ def test_every_field_of_a_call_changes_its_key(monkeypatch):
         ("upper", key(upper=True)), ("precision", key(precision="other")), ("tier", key(tier="gluon")),
         ("sizes", key(sizes=torch.tensor([1, 2]))),
     ]  # fmt: skip
-    assert {name for name, _ in changes} == set(key())
+    assert {name for name, _ in changes} == set(key()) - {"conjugated"}
+    assert key(plain.cfloat().conj()) == key(plain.cfloat()) | {"conjugated": True} != key(plain.cfloat())
     assert key(plain.clone()) == key()
     for name, changed in changes:
         assert [field for field, value in key().items() if changed[field] != value] == [name]

@@ -23,6 +23,10 @@ PORTABLE_SOLVES |= {"residual", "triangle_times_vector", "density_gradient"}
 HOPPER_PRODUCTS = {"hopper_product", "hopper_sheet_product"}
 SHEETS = {"upper_identity", "row_scales", "compare_scales", "split_tiles", "sheet_product"}
 GAUSSIAN, PORTABLE_GAUSSIAN = {"gaussian_q4", "gaussian_gradient_q4"}, {"gaussian_tile", "log_density"}
+COMPLEX = {"complex_q4", "complex_panel", "complex_vector_solve", "complex_tile_solve"}
+PORTABLE_COMPLEX = {"factor_block", "substitute", "complex_product", "identity"}
+FAMILY = {"pivoted_columns", "dot_product", "find_rotations", "rotate_rows", "reflect"}
+PORTABLE_SOLVES |= {"pivoted_block", "pivoted_panel", "reflect"}
 INSTRUCTIONS = {"sm_80": "mma.sync", "sm_90": "wgmma", "sm_100": "tcgen05", "sm_120": "mma.sync", "gfx942": "mfma"}
 
 
@@ -41,8 +45,11 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     products = HOPPER_PRODUCTS if arch == "sm_90" else set()
     borrowed = {"packed_update"} if default_config("gluon", torch.float32, of_arch(arch)) != GluonConfig() else set()
     assert (report["version"], result.returncode) == (1, 0 if expected else 1), result.stderr
-    assert names(gluon, "float32") - borrowed == (single and single | SOLVES | products)
-    assert names(gluon, "float64") == (expected and expected | SOLVES - {"clear_flags"})  # which has no dtype
+    assert names(gluon, "float32") - borrowed == (single and single | SOLVES | FAMILY | products)
+    assert names(gluon, "float64") == (expected and expected | FAMILY | SOLVES - {"clear_flags"})  # which has no dtype
+    for dtype in ("complex64", "complex128"):
+        assert (names(gluon, dtype), names(triton, dtype)) == (expected and COMPLEX, PORTABLE_COMPLEX)
+        assert names(gluon if expected else triton, dtype, ragged=True) == {"complex_finish"}
     # `eight_q4` and `two_q4_64` share `four_q4`'s body. `test_other_layouts_compile` has the ragged `one_a_warp`.
     ragged = expected and expected - {"eight_q4", "one_a_warp"} | GAUSSIAN
     assert names(gluon, "float32", ragged=True) == ragged | single & HOPPER | borrowed
