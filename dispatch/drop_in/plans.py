@@ -15,8 +15,9 @@ from dispatch.call import Call, Inputs, Op, Plan, Results, Runner
 from dispatch.ops.factor_into import plan_into
 from dispatch.planning import execution
 from dispatch.planning.execution import cached, describe
+from dispatch.planning.plans import broadcast
 from dispatch.planning.selection import IF_COMPILED, select
-from dispatch.runtime.program import ALIGNMENT, View
+from dispatch.runtime.program import ALIGNMENT, View, contiguous_strides
 from dispatch.runtime.runners import only_launches
 from dispatch.tiers import Tier, pinned_tier
 
@@ -40,9 +41,20 @@ def installed_tier() -> Tier:
 def new_result(call: Call) -> View | None:
     """Laid out as torch would. None for a call that kernels cannot take."""
     try:
-        return None if any(0 in view.shape for view in call.inputs if view) else call.by_columns().out
+        if any(0 in view.shape for view in call.inputs if view):
+            return None
+        return call.results()[0] if is_by_rows(call) else call.by_columns().out
     except RuntimeError:  # the operation refuses its arguments, so torch gives its own answer or error
         return None
+
+
+def is_by_rows(call: Call) -> bool:
+    """torch's one exception, by which it spares itself a copy of a conjugated, column-major triangle."""
+    if call.op.name != "solve_triangular" or not call.matrix.is_conj():
+        return False
+    T = broadcast(call.matrix, 2, call.batch()).mT
+    steps = zip(T.shape, T.strides, contiguous_strides(T.shape), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in steps)
 
 
 result_for = cached(new_result)

@@ -135,7 +135,7 @@ class Pivoted(Operator):
         G = G.where(used, 0)
         H = G.scatter_add(-2, rows, -backwards(T, halved(times(G.mT, L, tier)), tier))
         transposed = backwards(T, H.mT, tier)
-        half = transposed.new_zeros(for_A).scatter_add(-2, rows[..., :1].expand_as(transposed), transposed / 2)
+        half = transposed.new_zeros(for_A).scatter_add(-2, whole_rows(pivots, L.shape[-2]), transposed / 2)
         return [half + half.mT]
 
     def push_forward(
@@ -143,7 +143,7 @@ class Pivoted(Operator):
     ) -> Tensor:
         """dL = Y - L Φ(T⁻¹ Y[P])ᵀ,  where Y = dA[:, P] T⁻ᵀ"""
         T, used, rows = chosen_rows(L, pivots)
-        across = rows[..., :1].expand_as(L.mT)
+        across = whole_rows(pivots, L.shape[-2])
         Y = forwards(T, ((dA.gather(-2, across) + dA.mT.gather(-2, across)) / 2).where(used.mT, 0), tier).mT
         return (Y - times(L, halved(forwards(T, Y.gather(-2, rows), tier)).mT, tier)).where(used, 0)
 
@@ -165,10 +165,15 @@ class Pivoted(Operator):
 PIVOTED = Pivoted()
 
 
+def whole_rows(pivots: Tensor, width: int) -> Tensor:
+    """The index that gathers the chosen rows of a matrix of this width, and row 0 past the rank."""
+    return pivots.clamp(min=0).unsqueeze(-1).expand(*pivots.shape, width)
+
+
 def chosen_rows(L: Tensor, pivots: Tensor) -> Results:
     """T, with the identity past the rank; which of L's columns are in use; and the index that gathers T from L."""
     count, used = L.shape[-1], (pivots >= 0).unsqueeze(-2)
-    rows = pivots.clamp(min=0).unsqueeze(-1).expand(*pivots.shape, count)
+    rows = whole_rows(pivots, count)
     return L.gather(-2, rows).where(used.mT, torch.eye(count, dtype=L.dtype, device=L.device)), used, rows
 
 

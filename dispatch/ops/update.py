@@ -118,7 +118,7 @@ class Update(Operator):
             owed -= later - W
             column += change
             x.copy_(r)
-        M = (U if upper else U.mT).to(L.dtype).contiguous()
+        M = U.new_empty(shape, dtype=L.dtype).copy_(U if upper else U.mT)
         pivots = M.diagonal(0, -2, -1).square()
         passed = ((pivots >= torch.finfo(L.dtype).tiny) & (pivots < torch.inf)).cumprod(-1).sum(-1)
         return M, (passed + 1).where(passed < shape[-1], 0).int()
@@ -159,7 +159,7 @@ class Update(Operator):
         """With gA the gradient of M Mᵀ:  gL = 2 gA L,  gV = ±2 gA V"""
         gA, _ = FACTOR.pull_back(M, None, op, upper, "full", tier, G)
         assert gA is not None
-        gA, gL, gV = left_out(gA, info, G.ne(0).flatten(-2).any(-1)), None, None
+        gA, gL, gV = left_out(gA, info, G.ne(0).any(-1).any(-1)), None, None
         if for_L is not None:
             gL = 2 * times(gA, (factor.mT if upper else factor).tril(), tier).sum_to_size(for_L).tril()
             gL = gL.mT if upper else gL

@@ -12,6 +12,7 @@ import torch
 
 from dispatch.call import Call, Capabilities, Plan, Results, Runner, Setup
 from dispatch.planning.checks import check_limits
+from dispatch.planning.folding import without_repeats
 from dispatch.planning.plans import make_plan
 from dispatch.records import Refusal
 from dispatch.runtime import capabilities
@@ -87,9 +88,11 @@ def complex_is_faster(tier: str) -> Requirement:
     """As measured on an H200."""
 
     def loses(call: Call) -> bool:
-        batch, n, columns = math.prod(call.matrix.shape[:-2]), call.n, call.columns
         if call.op.multiplies:
             return max(call.matrix.shape[-2:]) > 16
+        matrices = without_repeats(call.matrix) if call.op.skips_repeats or call.op.joins_columns else call.matrix
+        batch, n = max(1, math.prod(matrices.shape[:-2])), call.n
+        columns = None if call.columns is None else call.columns * math.prod(call.batch()) // batch  # of each matrix
         if tier == "triton":
             return n > 32 or (n > 16 and (batch < 256 or (columns is not None and columns <= 2)))
         if call.matrix.dtype != torch.complex128:

@@ -92,7 +92,7 @@ def updated(
     dtype: gl.constexpr = given.CORNER.dtype.element_ty
     MMA: gl.constexpr = mma_layout(dtype, 1, 1)
     totals, starts = load_tile(given, left.i, right.i, given_sign, MMA), first_steps(left, right, MMA)
-    sums, published = [gl.zeros_like(part) for part in totals], first
+    sums, published = (gl.zeros_like(totals[0]), gl.zeros_like(totals[1])), first
     if dtype == gl.float64:
         totals = [gl.allocate_shared_memory(dtype, [TILE, TILE], swizzled(dtype, False), part) for part in totals]
     for k in range(first, right.i):

@@ -40,7 +40,8 @@ def everything(A, B):
     (L, info), solved = dispatch.cholesky_ex(A), dispatch.solve_ex(A, B)
     triangular = dispatch.solve_triangular(L, B, upper=False)
     density = dispatch.gaussian_log_prob_ex(A, B[..., 0])
-    return L, info, *solved, *density, triangular, dispatch.cholesky_solve(B, L), dispatch.cholesky_inverse(L)
+    family = *dispatch.pivoted_cholesky(A, max_rank=3), *dispatch.cholesky_update_ex(L, B)
+    return L, info, *solved, *density, *family, triangular, dispatch.cholesky_solve(B, L), dispatch.cholesky_inverse(L)
 
 
 def each_rank_works_on_its_own_members(mesh):
@@ -68,6 +69,15 @@ def gradients_and_replicated_operands(mesh):
             loss = gathered(dispatch.solve(*inputs)).sin().sum() + gathered(dispatch.logdet(inputs[0])).sum()
             outcomes.append([loss, *map(gathered, torch.autograd.grad(loss, inputs))])
         torch.testing.assert_close(*outcomes)
+
+
+def updates_of_a_replicated_factor(mesh):
+    """Unlike a solve's, their `info` has the broadcast batch."""
+    whole = torch.eye(4, dtype=torch.float64), system(5)[1]
+    L, V = (distribute_tensor(each, mesh, [at]) for each, at in zip(whole, (Replicate(), Shard(0)), strict=True))
+    results = dispatch.cholesky_update_ex(L, V)
+    assert {each.placements for each in results} == {(Shard(0),)}
+    torch.testing.assert_close([each.full_tensor() for each in results], list(dispatch.cholesky_update_ex(*whole)))
 
 
 def points_that_share_a_replicated_covariance(mesh):
@@ -158,6 +168,7 @@ def refusals(mesh):
 CHECKS = [
     each_rank_works_on_its_own_members,
     gradients_and_replicated_operands,
+    updates_of_a_replicated_factor,
     points_that_share_a_replicated_covariance,
     second_derivatives_are_right_or_refused,
     out_and_sizes,

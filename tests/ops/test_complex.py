@@ -1,6 +1,7 @@
 """Complex matrices on both GPU tiers, held to the promises of their real dtype."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -230,6 +231,23 @@ def test_opcheck(name):
     }
     with running("gluon"):
         torch.library.opcheck(OPS[name].operator, (*arguments[name], "gluon"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("batch", [(), (1,), (2,)])
+def test_installed_solves_have_torchs_strides(layout, batch):
+    """torch's result is row-major for some conjugated triangles, unless they are broadcast."""
+    T = LAYOUTS[layout](torch.linalg.cholesky(spd("wishart", math.prod(batch), 5, C64)).view(*batch, 5, 5).contiguous())
+
+    def solves():
+        for B in normal(5, 3, dtype=C64), normal(2, 5, 3, dtype=C64):
+            yield torch.linalg.solve_triangular(T, B, upper=False)
+            yield torch.linalg.solve_triangular(T, B, upper=False, out=B.new_empty(0))
+            yield torch.cholesky_solve(B, T)
+
+    with installed(), running("gluon"):
+        ours = list(solves())
+    torch.testing.assert_close(ours, list(solves()), check_stride=True)
 
 
 @DTYPES

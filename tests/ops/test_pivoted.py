@@ -165,6 +165,12 @@ def test_half_ulps_of_the_diagonal_are_not_lost(route):
     assert pivoted_error(A, *route.factor(A)[:2]) <= 3
 
 
+def test_derivatives_of_no_columns():
+    A = spd("wishart", 2, 4).requires_grad_()
+    assert not torch.autograd.grad(dispatch.pivoted_cholesky(A, max_rank=0).L.sum(), A)[0].any()
+    assert torch.func.jvp(lambda A: dispatch.pivoted_cholesky(A, max_rank=0).L, (A,), (A,))[1].shape == (2, 4, 0)
+
+
 @each(ROUTES)
 def test_only_the_diagonal_and_the_chosen_rows_are_read(route):
     A = of_rank(route, 2 * route.n, 1)[0]

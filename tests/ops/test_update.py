@@ -105,6 +105,18 @@ def test_a_failed_member_that_the_loss_leaves_out_spoils_no_gradient(tier):
     torch.testing.assert_close(ours, alone)
 
 
+@pytest.mark.parametrize("n", [1, 3])
+def test_vectorized_jacobians_and_a_result_of_its_own(n):
+    L, V = torch.linalg.cholesky(spd("wishart", 2, n, F64)), normal(2, n, 2, dtype=F64)
+    with running("torch"):
+        jacobians = [
+            torch.autograd.functional.jacobian(dispatch.cholesky_update, (L, V), vectorize=each)
+            for each in (True, False)
+        ]
+        assert not dispatch.cholesky_update(L.requires_grad_(), V)._is_view()
+    torch.testing.assert_close(*jacobians)
+
+
 def test_a_pair_of_places_is_for_the_other_function():
     with pytest.raises(TypeError, match="call cholesky_update_ex"):
         dispatch.cholesky_update(L := torch.eye(2), L, out=(L, L))

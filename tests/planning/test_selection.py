@@ -289,3 +289,12 @@ def test_complex_calls_that_would_lose_go_to_torch(device, dtype, op, shape, tie
     assert record.tier == tier
     assert ("slower than torch for complex" in str(record)) == (tier == "torch")
     assert selection.select(call._replace(tier="triton"), setup).record.tier == "triton"
+
+
+def test_complex_members_that_share_a_matrix_count_as_one():
+    solve, setup = (
+        OPS["cholesky_solve"].plain(64, 2048, 32, torch.complex128, META, False),
+        Setup(nvidia(90), emulated=True),
+    )
+    shared = solve._replace(inputs=(solve.matrix[0], solve.inputs[1]))
+    assert [selection.select(call, setup).record.tier for call in (solve, shared)] == ["gluon", "torch"]
