@@ -99,7 +99,7 @@ def complex_is_faster(tier: str) -> Requirement:
             return False
         if call.op.factors:
             return batch == 1 and n > 64
-        return call.op.substitutes and batch == 1 and n > 1024 and 2 * (columns or 0) > n
+        return call.op.substitutes and batch <= 8 and n > 1024 and 2 * (columns or 0) > n
 
     def faster(call: Call, device: Capabilities) -> Unmet | None:
         if call.tier is None and call.matrix.is_complex() and loses(call):

@@ -42,8 +42,8 @@ def plus_strip(total: gl.tuple, strip: gl.tuple, rows: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def minus_strip(block: gl.tuple, strip: gl.tuple, rows: gl.tuple) -> gl.tuple:
-    """A wide float32 block would round too often, so there the strip's products are summed from zero first."""
-    if block[0].shape[1] > 8 and block[0].dtype == gl.float32:
+    """A wide block would round too often, so there the strip's products are summed from zero first."""
+    if block[0].shape[1] > 8:
         total = plus_strip((gl.zeros_like(block[0]), gl.zeros_like(block[0])), strip, rows)
         return block[0] - total[0], block[1] - total[1]
     else:

@@ -95,15 +95,14 @@ def updated(
     sums, published = (gl.zeros_like(totals[0]), gl.zeros_like(totals[1])), first
     if dtype == gl.float64:
         totals = [gl.allocate_shared_memory(dtype, [TILE, TILE], swizzled(dtype, False), part) for part in totals]
-    for k in range(first, right.i):
-        if k >= published:
-            published = wait_for(PROGRESS, left.counter, right.counter, k, MAILED=False)
-        for column in range(k * TILE, (k + 1) * TILE, STEP):
-            sums = plus_step(sums, starts, left, right, right_sign, column)
-            if dtype == gl.float32:
-                real, imaginary = compensated(totals[0], sums[0]), compensated(totals[1], sums[1])
-                totals, sums = (real[0], imaginary[0]), (real[1], imaginary[1])
-        if dtype == gl.float64:
+    for column in range(first * TILE, right.i * TILE, STEP):
+        if column // TILE >= published:
+            published = wait_for(PROGRESS, left.counter, right.counter, column // TILE, MAILED=False)
+        sums = plus_step(sums, starts, left, right, right_sign, column)
+        if dtype == gl.float32:
+            real, imaginary = compensated(totals[0], sums[0]), compensated(totals[1], sums[1])
+            totals, sums = (real[0], imaginary[0]), (real[1], imaginary[1])
+        elif (column + STEP) % TILE == 0:
             sums = subtract_from(totals[0], sums[0]), subtract_from(totals[1], sums[1])
     if dtype == gl.float64:
         return [part.load(BY_ROW) for part in totals]
