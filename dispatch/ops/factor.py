@@ -120,7 +120,7 @@ class Factor(Operator):
                 yield sample("gluon", 512, replace(forcing[0], portable_depth=1), ragged=ragged)
             yield from (sample("triton", n, tiles, ragged=ragged) for n in (3, 448))
         for tier, n in ("gluon", 8), ("gluon", 16), ("gluon", 96), ("triton", 12), ("triton", 64):
-            yield Sample(tier, plain_factor(5, n, dtype.to_complex(), where, ragged=n > 32))
+            yield Sample(tier, plain_factor(5, n, dtype.to_complex(), where, ragged=8 < n < 32))
         if dtype == torch.float32:
             yield sample("gluon", 72, IN_WARPS)  # in float64 that of n = 64 runs the same kernel
             for precision in ("fast", "coarse") if device.sm in NATIVE_FP8 else ("fast",):

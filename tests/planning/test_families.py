@@ -117,8 +117,9 @@ def test_a_family_launches_what_the_planner_would(op, tier, largest, started, pl
     draw, calls = random.Random(op.name), 0
     for _ in range(12):
         options, layout = draw.choice(options_of(op)), draw.choice(LAYOUTS)
-        dtype = torch.float32 if op.labels(*options)[1] != "full" else draw.choice([torch.float32, torch.float64])
-        n = sizes_near(draw, largest)
+        dtypes = [torch.float32, torch.float64, *[torch.complex64] * op.takes_complex]
+        dtype = torch.float32 if op.labels(*options)[1] != "full" else draw.choice(dtypes)
+        n = sizes_near(draw, largest) + 36 * (op.name == "pivoted_cholesky" and options[0] is not None)  # its max_rank
         size = [draw.choice([1, 2]), sizes_near(draw, max(2, min(10**5, 2**27 // n**2))), n, sizes_near(draw, 3000)]
         for _ in range(10):
             axis = draw.randrange(1, 4)
@@ -148,7 +149,7 @@ def test_a_job_that_grows_is_planned_a_few_times(name, most, growing, started, p
 def test_memory_stays_flat_over_many_shapes(started):
     def plan(batches):
         for batch in batches:
-            A = (batch, 8, 8), (64, 8, 1), torch.float32, META, 0
+            A = (batch, 8, 8), (64, 8, 1), torch.float32, META, 0, False
             execution.plan_for(FACTOR, ("cholesky", False, "full", None), None, A, None)
         gc.collect()
         return sys.getallocatedblocks()

@@ -48,7 +48,8 @@ def test_every_kernel_compiles_within_the_shared_memory_limit(arch):
     assert names(gluon, "float32") - borrowed == (single and single | SOLVES | FAMILY | products)
     assert names(gluon, "float64") == (expected and expected | FAMILY | SOLVES - {"clear_flags"})  # which has no dtype
     for dtype in ("complex64", "complex128"):
-        assert (names(gluon, dtype), names(triton, dtype)) == (expected and COMPLEX, PORTABLE_COMPLEX)
+        assert names(gluon, dtype) == (expected and COMPLEX | {"complex_finish"})
+        assert names(triton, dtype) == PORTABLE_COMPLEX | (set() if expected else {"complex_finish"})
         assert names(gluon if expected else triton, dtype, ragged=True) == {"complex_finish"}
     # `eight_q4` and `two_q4_64` share `four_q4`'s body. `test_other_layouts_compile` has the ragged `one_a_warp`.
     ragged = expected and expected - {"eight_q4", "one_a_warp"} | GAUSSIAN

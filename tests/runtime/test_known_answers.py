@@ -272,7 +272,7 @@ def one_for_each_kind():
     chosen = {}
     for sample in samples_for(UNTRIED, CPU):
         kinds = tuple(kinds_to_check(launches := launches_of([sample], UNTRIED), UNTRIED))
-        if kinds and sample.tier == "gluon":
+        if any(kind in GLUON_KINDS for kind in kinds):
             marks = [needs_interpreter] * any("triton_kernels" in kernel.fn.__module__ for kernel, _, _ in launches)
             chosen.setdefault(kinds, pytest.param(small(sample), id=" + ".join(map(name_of, kinds)), marks=marks))
     return list(chosen.values())

@@ -65,19 +65,19 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def dot(left: tl.tuple, right: tl.tuple) -> tl.tensor:
+def inner(left: tl.tuple, right: tl.tuple) -> tl.tensor:
     """In halves, which rounds less and is quicker than one chain."""
     HALF: tl.constexpr = len(left) // 2
     if HALF == 0:
         return left[0] * right[0]
     else:
-        return dot(left[:HALF], right[:HALF]) + dot(left[HALF:], right[HALF:])
+        return inner(left[:HALF], right[:HALF]) + inner(left[HALF:], right[HALF:])
 
 
 @triton.jit
 def reflection_for(x: tl.tensor, w: tl.tuple, sign: tl.tensor) -> tl.tuple:
     """And the pivot, r². Both squares are rounded before they meet, so that a downdate by L itself leaves zero."""
-    squares = dot(w, w)
+    squares = inner(w, w)
     pivot = tl.fma(sign, squares, x * x)
     root, vanishes = root_of(pivot), (pivot >= 0) & (pivot < INFINITY) & ~is_positive_normal(pivot)
     over_sum = tl.where(vanishes, 0.0, quotient(tl.full(x.shape, 1, x.dtype), tl.abs(x) + root[0]))
@@ -91,7 +91,7 @@ def apply(
 ) -> tl.tuple:
     """One step, on L[i,j] and W[i]. `below` is i - j."""
     entry = tl.where(by.over_sum < 0, -entry, entry)
-    change = tl.where(below == 0, by.growth, (sign * dot(rows.high, w) - entry * by.growth) * by.over_r)
+    change = tl.where(below == 0, by.growth, (sign * inner(rows.high, w) - entry * by.growth) * by.over_r)
     multiple = tl.where(below > 0, (2 * entry + change) * tl.abs(by.over_sum), 0.0)
     pairs: tl.tuple = ()
     for c in tl.static_range(len(w)):
