@@ -134,7 +134,7 @@ def measure_step(step: Step, dtype: torch.dtype, device: torch.device, tier: str
 
     row: dict[str, Any] = {"step": step.name, "batch": batch, "n": n, "columns": columns}
     with dispatch.use_tier(tier):
-        expected = dispatch.explain(inputs[0]).tier
+        expected = dispatch.explain(inputs[0][:1, :1, :1] if dtype.is_complex else inputs[0]).tier
         with dispatch.recording() as records:
             row["us"] = microseconds(lambda given: function(dispatch, given, B), inputs)
             row["error"] = step.error(inputs[0], B, function(dispatch, inputs[0], B))

@@ -139,7 +139,7 @@ class Update(Operator):
         L, M = (L.mT, M.mT) if upper else (L, M)
         is_narrow = 0 < k <= config.solved_columns and (k - 1) * batch * n <= config.solved_entries
         if not (tier.solves_in_one_launch and n > config.solved_order and is_narrow):
-            yield from launch_reflections(L, V, M, info, downdate, spread=batch <= config.spread_batch)
+            yield from launch_reflections(L, V, M, info, downdate, spread=batch <= config.spread_batch, pdl=tier.pdl)
             return
         p, rotations = (V.new_empty(batch, *shape, dtype=torch.float64) for shape in ((n, 1), (4, n)))
         for c in range(k):
@@ -147,7 +147,7 @@ class Update(Operator):
             yield from tier.triangular(current, v, p, LOWER)
             yield from launch_rotations(current, v, p, M, info, rotations, downdate, follows=downdate and c > 0)
             if not downdate:
-                yield from launch_reflections(current, v, M, info, False, spread=False, retries=True)
+                yield from launch_reflections(current, v, M, info, False, spread=False, pdl=tier.pdl, retries=True)
 
     def keep(self, L: Tensor, V: Tensor, M: Tensor, info: Tensor) -> list[Tensor]:
         return [L, V, M, info]
@@ -187,7 +187,7 @@ class Update(Operator):
             yield Sample("gluon", self.plain(3, 160, 2, dtype, where, self.name, downdate, False))
 
     def everyday(self, n: int, dtype: torch.dtype, where: torch.device) -> Iterator[Call]:
-        for k in (1, 4, 8, 16) if n <= 32 else (1,):
+        for k in (1, 4, 8, 12, 16) if n <= 32 else (1,):
             yield self.plain(1, n, k, dtype, where, self.name, False, False)
 
 

@@ -85,7 +85,7 @@ def faster_than_torch(call: Call, device: Capabilities) -> Unmet | None:
 
 
 def complex_is_faster(tier: str) -> Requirement:
-    """As measured on an H200."""
+    """As measured on an H100 and an H200."""
 
     def loses(call: Call) -> bool:
         if call.op.multiplies:
@@ -98,7 +98,7 @@ def complex_is_faster(tier: str) -> Requirement:
         if call.matrix.dtype != torch.complex128:
             return False
         if call.op.factors:
-            return batch == 1 and n > 64
+            return batch == 1 and n > 32
         return call.op.substitutes and batch <= 8 and n > 1024 and 2 * (columns or 0) > n
 
     def faster(call: Call, device: Capabilities) -> Unmet | None:

@@ -13,6 +13,8 @@ from gluon_kernels.factor.complex_panel import flags_for, launch_complex_panel
 from gluon_kernels.solve.chains import Flags
 from gluon_kernels.solve.complex_solve import launch_complex_tile_solve, launch_complex_vector_solve
 
+COHORTS = GluonConfig(cohort_rows=1 << 17)  # with fewer, small matrices' warps would mostly wait for one another
+
 
 class GluonComplex(Complex):
     largest_block = 32
@@ -26,7 +28,7 @@ class GluonComplex(Complex):
         if n <= self.largest_block:
             yield launch_complex_local(A, L, info, self.pdl)
         else:
-            interleaved = max(1, (self.setup.given(GluonConfig) or GluonConfig()).cohort_rows // n)
+            interleaved = max(1, (self.setup.given(GluonConfig) or COHORTS).cohort_rows // n)
             yield launch_complex_panel(A, L, self.flags.take(flags_for(batch, n)), interleaved, self.pdl)
 
     def prologue(self) -> list[Launch]:

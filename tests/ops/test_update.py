@@ -37,6 +37,7 @@ ROUTES = [
     UpdateRoute(tier, kernel, n, dtype, config, label, k)
     for tier, kernel, n, k, config, label in [
         ("triton", "reflect", 3, 2, None, "tiny"),
+        ("triton", "reflect", 10, 11, None, "twelve"),
         ("triton", "reflect", 6, 19, None, "chunks"),
         ("triton", "reflect", 66, 1, None, "spread"),
         ("triton", "reflect", 34, 17, UpdateConfig(spread_batch=0), "rounds"),

@@ -269,7 +269,7 @@ def test_the_portable_tier_leaves_the_solves_that_it_would_lose_to_torch(device,
     [
         (nvidia(90), torch.complex64, "cholesky", (1, 512, None), "gluon"),
         (nvidia(90), torch.complex128, "cholesky", (1, 512, None), "torch"),
-        (nvidia(90), torch.complex128, "cholesky", (1, 64, None), "gluon"),
+        (nvidia(90), torch.complex128, "cholesky", (1, 32, None), "gluon"),
         (nvidia(90), torch.complex128, "cholesky", (2, 512, None), "gluon"),
         (nvidia(90), torch.complex128, "cholesky_solve", (1, 4096, 4096), "torch"),
         (nvidia(90), torch.complex128, "cholesky_solve", (1, 4096, 4), "gluon"),

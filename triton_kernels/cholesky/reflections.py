@@ -29,9 +29,10 @@ import triton
 import triton.language as tl
 
 from triton_kernels.cholesky import Launch
+from triton_kernels.cholesky.dependent_launch import follow_previous_launch, pdl_options
 from triton_kernels.cholesky.lane_rows import as_strip, four_columns
 from triton_kernels.cholesky.panel import INFINITY, NO_FAILURE, is_positive_normal
-from triton_kernels.cholesky.rounding import over_root, quotient, root_of
+from triton_kernels.cholesky.rounding import over_root, root_of
 from triton_kernels.cholesky.strided import pointers, store_tile
 from triton_kernels.cholesky.update import compensated
 
@@ -47,7 +48,7 @@ class Reflections(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What a warp holds of W. The true value is `high` - `low`: see `compensated`."""
+    """What a warp holds of W. The true value is `high` - `low`. Four steps change only `low`, and then `settled`."""
 
     high: tl.tuple
     low: tl.tuple
@@ -75,29 +76,53 @@ def inner(left: tl.tuple, right: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def reflection_for(x: tl.tensor, w: tl.tuple, sign: tl.tensor) -> tl.tuple:
+def one_over(positive: tl.tensor) -> tl.tensor:
+    """As accurate as a `quotient`, by one step of Newton's method, and in float32 without that one's branch."""
+    if positive.dtype == tl.float64:
+        return 1.0 / positive
+    else:
+        estimate = tl.rsqrt(positive) * tl.rsqrt(positive)
+        return tl.fma(tl.fma(positive * -1.0, estimate, 1.0), estimate, estimate)
+
+
+@triton.jit
+def reflection_for(x: tl.tensor, squares: tl.tensor, sign: tl.tensor) -> tl.tuple:
     """And the pivot, r². Both squares are rounded before they meet, so that a downdate by L itself leaves zero."""
-    squares = inner(w, w)
     pivot = tl.fma(sign, squares, x * x)
     root, vanishes = root_of(pivot), (pivot >= 0) & (pivot < INFINITY) & ~is_positive_normal(pivot)
-    over_sum = tl.where(vanishes, 0.0, quotient(tl.full(x.shape, 1, x.dtype), tl.abs(x) + root[0]))
+    over_sum = tl.where(vanishes, 0.0, one_over(tl.abs(x) + root[0]))
     over_r = tl.where(vanishes, 0.0, over_root(tl.full(x.shape, 1, x.dtype), root))
     return Reflections(sign * squares * over_sum, over_r, tl.where(x < 0, -over_sum, over_sum)), pivot
 
 
 @triton.jit
-def apply(
-    entry: tl.tensor, low: tl.tensor, rows: Rows, w: tl.tuple, by: Reflections, sign: tl.tensor, below: tl.tensor
-) -> tl.tuple:
-    """One step, on L[i,j] and W[i]. `below` is i - j."""
+def apply(entry: tl.tensor, low: tl.tensor, product: tl.tensor, by: Reflections, below: tl.tensor) -> tl.tuple:
+    """M[i,j], what rounding dropped of it, and the multiple of w that W[i] loses.
+
+    `product` is σ W[i]·w, and `below` is i - j.
+    """
     entry = tl.where(by.over_sum < 0, -entry, entry)
-    change = tl.where(below == 0, by.growth, (sign * inner(rows.high, w) - entry * by.growth) * by.over_r)
+    change = tl.where(below == 0, by.growth, (product - entry * by.growth) * by.over_r)
     multiple = tl.where(below > 0, (2 * entry + change) * tl.abs(by.over_sum), 0.0)
-    pairs: tl.tuple = ()
-    for c in tl.static_range(len(w)):
-        pairs += (compensated(rows.high[c], rows.low[c] + w[c] * multiple),)
     entry, low = compensated(entry, low - change)
-    return tl.where(below >= 0, entry, 0.0), low, Rows([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    return tl.where(below >= 0, entry, 0.0), low, multiple
+
+
+@triton.jit
+def plus_multiple(values: tl.tuple, others: tl.tuple, multiple: tl.tensor) -> tl.tuple:
+    sums: tl.tuple = ()
+    for c in tl.static_range(len(values)):
+        sums += (values[c] + others[c] * multiple,)
+    return sums
+
+
+@triton.jit
+def settled(rows: Rows) -> Rows:
+    """The same values, with only what rounding drops in `low`."""
+    pairs: tl.tuple = ()
+    for c in tl.static_range(len(rows.high)):
+        pairs += (compensated(rows.high[c], rows.low[c]),)
+    return Rows([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
 @triton.jit
@@ -140,16 +165,21 @@ def sweep(
         lows: tl.tuple = ()
         for q in tl.static_range(4):
             j = left + q
-            w = [tl.gather(column, first_lane + j, 0) for column in (rows.high if DIAGONAL else vectors)]
+            own = rows.high if q == 0 else plus_multiple(rows.high, rows.low, -1.0)
+            w = [tl.gather(column, first_lane + j, 0) for column in (own if DIAGONAL else vectors)]
+            product = inner(own, w)  # in lane j of a diagonal tile, w·w
             if DIAGONAL:
-                by, pivot = reflection_for(tl.gather(given[q], first_lane + j, 0), w, sign)
+                x, squares = tl.gather(given[q], first_lane + j, 0), tl.gather(product, first_lane + j, 0)
+                by, pivot = reflection_for(x, squares, sign)
                 kept = [tl.where(row == j, by[field], known[field]) for field in (0, 1, 2)]
                 known, pivots = Reflections(kept[0], kept[1], kept[2]), tl.where(row == j, pivot, pivots)
             else:
                 shared = [tl.gather(field, first_lane + j, 0) for field in known]
                 by = Reflections(shared[0], shared[1], shared[2])
-            entry, low, rows = apply(given[q], owed[q], rows, w, by, sign, row - j if DIAGONAL else row + 1)
+            entry, low, multiple = apply(given[q], owed[q], sign * product, by, row - j if DIAGONAL else row + 1)
             entries, lows = entries + (entry,), lows + (low,)
+            rows = Rows(rows.high, plus_multiple(rows.low, w, multiple))
+        rows = settled(rows)
         store_strip(tile.M, tile.m_step, left, tile.width, entries)
         if LOW is not None:
             store_strip(LOW, 1, left, tile.width, lows)
@@ -183,25 +213,28 @@ def tile_at(
 
 @triton.jit(
     do_not_specialize=[
-        "L", "ell", "V", "v", "M", "m", "batch", "n", "k", "height", "downdate", "first", "last", "share", "retries"
+        "L", "ell", "V", "v", "M", "m", "batch", "n", "k", "bits", "downdate", "first", "last", "share", "retries"
     ]
 )  # fmt: skip
 def reflect(
     L: tl.tensor, ell: tl.tuple, V: tl.tensor, v: tl.tuple, M: tl.tensor, m: tl.tuple, INFO: tl.tensor, KEPT: tl.tensor,
-    LOW: tl.tensor, batch: tl.tensor, n: tl.tensor, k: tl.tensor, height: tl.tensor, downdate: tl.tensor,
-    first: tl.tensor, last: tl.tensor, share: tl.tensor, retries: tl.tensor, K: tl.constexpr,
+    LOW: tl.tensor, batch: tl.tensor, n: tl.tensor, k: tl.tensor, bits: tl.tensor, downdate: tl.tensor,
+    first: tl.tensor, last: tl.tensor, share: tl.tensor, retries: tl.tensor, K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rounds `first` to `last` - 1. A block has `height` rows, and `share` programs deal out a matrix's blocks.
+    """Rounds `first` to `last` - 1. A block has 2 ** `bits` rows, and `share` programs deal out a matrix's blocks.
 
     KEPT carries `Rows` and `Reflections` from round to round. If it `retries`, it takes only members with an `info`.
     """
     FIELDS: tl.constexpr = 2 * K + 3
     dtype: tl.constexpr = M.dtype.element_ty
-    lane = tl.arange(0, LANES)
-    member, row = (tl.program_id(0) // share).to(tl.int64) * (LANES // height) + lane // height, lane % height
+    follow_previous_launch(PDL)
+    if KEPT is None:  # one block: these let the compiler drop the loops
+        first, last, share = 0, 1, 1
+    lane, height = tl.arange(0, LANES), 1 << bits
+    member, row = ((tl.program_id(0) // share).to(tl.int64) * LANES + lane) >> bits, lane & (height - 1)
     size = tl.where(member < batch, n, 0)
     sign, zero = tl.full([LANES], 1 - 2 * downdate, dtype), tl.zeros([LANES], dtype)
-    chunks = tl.maximum(tl.cdiv(k, K), 1)
+    chunks = 1 if LOW is None else tl.cdiv(k, K)
     if retries != 0 and tl.load(INFO + tl.program_id(0)) == 0:
         return
 
@@ -263,18 +296,18 @@ def report(
 
 def launch_reflections(
     L: torch.Tensor, V: torch.Tensor, M: torch.Tensor, info: torch.Tensor, downdate: bool, *, spread: bool,
-    retries: bool = False,
+    pdl: bool, retries: bool = False,
 ) -> list[Launch]:  # fmt: skip
     """`spread` asks for a launch for each round. For `retries`, see the kernel."""
     batch, n, k = V.shape
-    width = next(width for width in (1, 4, 8, 16) if k <= width or width == 16)
+    width = next(width for width in (1, 4, 8, 12, 16) if k <= width or width == 16)
     height = next(height for height in (4, 8, 16, 32) if n <= height or height == 32)
     chunks, blocks = max(1, triton.cdiv(k, width)), triton.cdiv(n, LANES.value)
     kept = L.new_empty(batch, chunks, n, 2 * width + 3) if blocks > 1 else None
     low = L.new_empty(batch, n, 2 * height) if chunks > 1 else None
     arguments = dict(L=L, ell=L.stride(), V=V, v=V.stride(), M=M, m=M.stride(), INFO=info, KEPT=kept, LOW=low)
-    arguments |= dict(batch=batch, n=n, k=k, height=height, downdate=int(downdate), retries=int(retries))
-    warps = triton.cdiv(batch * height, LANES.value)
+    arguments |= dict(batch=batch, n=n, k=k, bits=height.bit_length() - 1, downdate=int(downdate), retries=int(retries))
+    arguments, warps = arguments | pdl_options(pdl), triton.cdiv(batch * height, LANES.value)
 
     def rounds(first: int, last: int, share: int) -> Launch:
         return reflect, warps * share, arguments | dict(first=first, last=last, share=share, K=width, num_warps=1)
