@@ -9,14 +9,14 @@ from torch import Tensor
 from dispatch import records
 from dispatch.bridge.failures import raise_failures
 from dispatch.bridge.operator import Operator, Shape, Tangent
-from dispatch.bridge.tensors import are_plain, deliver, takes_result
+from dispatch.bridge.tensors import are_final, are_plain, deliver, takes_result
 from dispatch.call import Call, Capabilities, Launch, Place, Plan, Primitives, Record, Results, Sample, Setup, Shapes
 from dispatch.ops.cholesky import CholeskyResult
 from dispatch.ops.definite import left_out
 from dispatch.ops.factor import FACTOR
 from dispatch.ops.product import times
 from dispatch.planning import checks
-from dispatch.planning.execution import plan
+from dispatch.planning.execution import plan, run
 from dispatch.planning.plans import direct_plan, torch_plan
 from dispatch.runtime.internals import increment_version
 from dispatch.tiers import Tier, pinned_tier
@@ -50,10 +50,12 @@ def cholesky_update_ex(
     """
     op = "cholesky_update_ex"
     checks.check_flag(op, "check_errors", check_errors)
-    if isinstance(out, (tuple, list)) and (len(out) != 2 or out[0] is None or out[1] is None):
-        raise TypeError(f"{op}: out must be one tensor or two. Pass out=L, or out=(L, info).")
-    places: Any = out if isinstance(out, (tuple, list)) else (out, None)
-    return CholeskyResult._make(_update(op, L, V, downdate, upper, places[0], places[1], tier, check_errors))
+    out_info = None
+    if out is not None and isinstance(out, (tuple, list)):
+        if len(out) != 2 or out[0] is None or out[1] is None:
+            raise TypeError(f"{op}: out must be one tensor or two. Pass out=L, or out=(L, info).")
+        out, out_info = out
+    return CholeskyResult._make(_update(op, L, V, downdate, upper, out, out_info, tier, check_errors))
 
 
 def _update(
@@ -64,26 +66,33 @@ def _update(
     checks.check_tensor(op, "V", V)
     checks.check_flag(op, "downdate", downdate)
     checks.check_flag(op, "upper", upper)
-    options = op, downdate, upper, pinned_tier(tier)
+    inputs, options = (L, V), (op, downdate, upper, pinned_tier(tier))
     if out is not None:
-        factor, info = UPDATE.shapes(L, V, op)
-        checks.check_out(op, "out", out, *factor, L.device)
-        checks.check_untracked(op, L, V, out)
-        if out_info is not None:
-            checks.check_out(op, "out's info", out_info, *info, L.device)
-            if are_plain(out, out_info):
-                checks.check_apart(op, out, out_info)
-    if out is not None and are_plain(L, V, out) and out.numel() and takes_result((V, L), out):
-        record, run = plan(UPDATE, (L, V), options, out)
-        results = run((L, V), out)
+        results = _update_into(L, V, options, out, out_info)
+    else:
+        results = run(UPDATE, inputs, options) if are_final(L, V) else UPDATE.for_user(inputs, options)
+    if check_errors:
+        raise_failures(op, results[1])
+    return results
+
+
+def _update_into(L: Tensor, V: Tensor, options: tuple[Any, ...], out: Tensor, out_info: Place) -> Results:
+    op = options[0]
+    factor, info = UPDATE.shapes(L, V, op)
+    checks.check_out(op, "out", out, *factor, L.device)
+    checks.check_untracked(op, L, V, out)
+    if out_info is not None:
+        checks.check_out(op, "out's info", out_info, *info, L.device)
+        if are_plain(out, out_info):
+            checks.check_apart(op, out, out_info)
+    if are_plain(L, V, out) and out.numel() and takes_result((V, L), out):
+        record, replay = plan(UPDATE, (L, V), options, out)
+        results = replay((L, V), out)
         increment_version((out,))  # autograd cannot see a kernel's writes
         records.write(record)
     else:
         results = UPDATE.for_user((L, V), options)
-    results = deliver(results[0], out), deliver(results[1], out_info)
-    if check_errors:
-        raise_failures(op, results[1])
-    return results
+    return deliver(results[0], out), deliver(results[1], out_info)
 
 
 class Update(Operator):
