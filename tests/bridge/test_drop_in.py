@@ -60,7 +60,7 @@ def test_torchs_own_samples(name, dtype):
         return (first, *rest, *outs), gradients
 
     expected = [outcome(sample) for sample in samples]
-    with installed(), running("torch" if dtype.is_complex else "gluon"):
+    with installed(), running("gluon"):
         found = [outcome(sample) for sample in samples]
     for ours, theirs in zip(found, expected, strict=True):
         assert list(map(layout, ours[0])) == list(map(layout, theirs[0]))

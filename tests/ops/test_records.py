@@ -79,7 +79,7 @@ def test_complex_input(dtype, upper):
     skew = spd("wishart", 2, 5, seed=1).tril(-1) / 8
     A = ((spd("ar1", 2, 5) + 2 * torch.eye(5, device=skew.device)) + 1j * (skew - skew.mT)).to(dtype).conj()
     factor = dispatch.cholesky(A, upper=upper)
-    assert dispatch.last_record().tier == "torch"
+    assert dispatch.last_record().tier == dispatch.explain(A.real.contiguous()).tier
     assert factor.is_contiguous()
     torch.testing.assert_close(factor.mH @ factor if upper else factor @ factor.mH, A)
 

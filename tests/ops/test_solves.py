@@ -273,7 +273,7 @@ def test_complex_input(upper):
     torch.testing.assert_close(dispatch.cholesky_inverse(factor, upper), A.inverse())
     torch.testing.assert_close(A @ dispatch.solve(A, B), B)
     torch.testing.assert_close(dispatch.logdet(A), A.logdet().real)
-    assert dispatch.last_record().tier == "torch"
+    assert dispatch.last_record().tier == dispatch.explain(A.real.contiguous()).tier
 
 
 def test_each_call_writes_one_record():
