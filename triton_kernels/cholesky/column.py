@@ -100,16 +100,20 @@ def factor_column(
     a11 = load_tile(SOURCE, source, member, size, columns, columns)
     a21 = load_tile(SOURCE, source, member, size, rows, columns)
     if PACKED is not None:  # the first launch chooses the scales, before A's diagonal is overwritten
-        own, scales = tl.minimum(top, (j + below) * WIDTH) + index, scales_of(SCALES, member, n)
+        last, known, stop = j + below, j > 0, j
+        if SIZES is not None:  # past the size there are neither scales nor packed tiles
+            last = tl.cdiv(size, WIDTH) - 1
+            known, stop = known & (j <= last), tl.where(j <= last, j, start)
+        own, scales = tl.minimum(top, last * WIDTH) + index, scales_of(SCALES, member, n)
         diagonal = tl.load(pointers(SOURCE, source, member, rows, rows), (rows < size) & as_mask(j == 0), other=1.0)
-        across, down = tl.load(scales + columns, as_mask(j > 0), other=1.0), tl.load(scales + own, as_mask(j > 0))
+        across, down = tl.load(scales + columns, as_mask(known), other=1.0), tl.load(scales + own, as_mask(known))
         down = tl.where(j == 0, scale_for(diagonal), down)
     if moves:
         store_tile(FACTOR, factor, member, n, columns - WIDTH, columns - WIDTH, l00)
         tl.debug_barrier()  # every lane has read it before any overwrites it
     if PACKED is not None:
         tl.store(scales + rows, down, as_mask(j == 0))
-        a11, a21 = minus_panel(a11, a21, across, down, PACKED, member, n, columns, own, start, j)
+        a11, a21 = minus_panel(a11, a21, across, down, PACKED, member, n, columns, own, start, stop)
 
     tops, bottoms, pivots = strips_of(a11), strips_of(a21), tl.zeros([WIDTH], a11.dtype)
     for left in range(0, WIDTH, SPAN):

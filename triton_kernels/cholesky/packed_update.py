@@ -22,12 +22,22 @@ from triton_kernels.cholesky.packed import (
 from triton_kernels.cholesky.pivots import WIDTH
 from triton_kernels.cholesky.ragged import size_of
 from triton_kernels.cholesky.rounding import compensated
-from triton_kernels.cholesky.strided import load_tile, locate_tile, store_tile
+from triton_kernels.cholesky.strided import locate_tile, pointers, store_tile
 
 
 @triton.jit
-def load_scales(SCALES: tl.tensor, member: tl.tensor, n: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    return tl.load(scales_of(SCALES, member, n) + rows, rows < tl.cdiv(n, WIDTH) * WIDTH)
+def load_scales(SCALES: tl.tensor, member: tl.tensor, n: tl.tensor, size: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return tl.load(scales_of(SCALES, member, n) + rows, rows < tl.cdiv(size, WIDTH) * WIDTH)
+
+
+@triton.jit
+def load_lower(
+    BASE: tl.tensor, strides: tl.tuple, member: tl.tensor, size: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """As `load_tile`, but with zeros above the diagonal tiles of 32, which an earlier update may not have written."""
+    rows, columns = rows[:, None], columns[None, :]
+    wanted = (rows < size) & (columns < size) & (columns // WIDTH <= rows // WIDTH)
+    return tl.load(pointers(BASE, strides, member, rows, columns), wanted, other=0.0)
 
 
 @triton.jit
@@ -68,13 +78,14 @@ def packed_update(
     """Subtract tile columns `start` to `first` - 1 from tile columns `first` to `last` - 1."""
     follow_previous_launch(PDL)
     member, top, left = locate_tile(n - first * WIDTH, (last - first) * WIDTH, SIZE)
-    if left <= top and first * WIDTH + top < size_of(SIZES, member, n):
+    size = size_of(SIZES, member, n)  # nothing has been packed past it
+    if left <= top and first * WIDTH + top < size:
         index = tl.arange(0, SIZE) + first * WIDTH
         rows, columns = top + index, left + index
-        i, j = tl.minimum(rows, n - 1), tl.minimum(columns, n - 1)  # which spares the loop its masks
+        i, j = tl.minimum(rows, size - 1), tl.minimum(columns, size - 1)  # which spares the loop its masks
         if PRECISION == "full":
-            down, across = load_scales(SCALES, member, n, rows), load_scales(SCALES, member, n, columns)
-            tile = load_tile(SOURCE, source, member, n, rows, columns) * down[:, None] * across[None, :]
+            down, across = load_scales(SCALES, member, n, size, rows), load_scales(SCALES, member, n, size, columns)
+            tile = load_lower(SOURCE, source, member, size, rows, columns) * down[:, None] * across[None, :]
             tile = minus_full_product(tile, PACKED, member, n, i, j, start, first, FROM_ZERO)
         else:
             tile = high_product(PACKED, member, n, i, j, start, first)
@@ -82,10 +93,10 @@ def packed_update(
         # and scales in registers through the loop, and spill.
         index = tl.arange(0, SIZE) + tl.maximum(start, first) * WIDTH
         rows, columns = top + index, left + index
-        down, across = load_scales(SCALES, member, n, rows), load_scales(SCALES, member, n, columns)
+        down, across = load_scales(SCALES, member, n, size, rows), load_scales(SCALES, member, n, size, columns)
         tile = tile * reciprocal(down)[:, None] * reciprocal(across)[None, :]
         if PRECISION != "full":
-            tile = load_tile(SOURCE, source, member, n, rows, columns) - tile
+            tile = load_lower(SOURCE, source, member, size, rows, columns) - tile
         store_tile(FACTOR, factor, member, n, rows, columns, tile)
 
 

@@ -73,7 +73,7 @@ def reflect(
     size = tl.where(member < batch, n, 0)
     sign, zero = tl.full([LANES], 1 - 2 * downdate, dtype), tl.zeros([LANES], dtype)
     chunks = 1 if LOW is None else tl.cdiv(k, K)
-    if retries != 0 and tl.load(INFO + tl.program_id(0)) == 0:
+    if tl.load(INFO + tl.program_id(0), retries != 0, other=1) == 0:  # `and` would load in any case
         return
 
     for round in range(first, last):
