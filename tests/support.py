@@ -332,6 +332,17 @@ def assert_reduced(A, L, arithmetic):
     assert arithmetic == "coarse" or matrices.error(A, L) <= matrices.FAST_ERROR
 
 
+def pairs_among_small_entries(n, least):
+    """Two matrices whose entries are down to `least` of their row's norm, but for pairs of strongly tied variables.
+
+    There a small entry of L is multiplied by a large one, so the digits that it loses in split fp16 show in R.
+    """
+    A = (1.5 + normal(2, n, n).abs() / 16).tril(-1) * least
+    late = torch.arange(n - n // 2, n, 3, device=DEVICE)
+    A[0, late, late - n // 2], A[1, late, late - n // 2] = -0.98, -0.6
+    return A + A.mT + torch.eye(n, device=DEVICE)
+
+
 def assert_solution(M, X, B, theirs):
     """M X = B, within the promise that torch's solution sets."""
     assert (X.shape, X.dtype, X.device) == (theirs.shape, theirs.dtype, theirs.device)

@@ -32,7 +32,7 @@ COLUMNS = (2, 64)  # for the kernels that take few, and many
 RANKS = (1, 4, 16, 100)  # of updates
 # If A or its factor has entries that vanish beside their row, R is promised only for a triangle. These families do.
 NORMWISE_ONLY = ("decay", "integers")
-TINY = 2.0**-28  # of its row's norm. Such an entry also excuses a complex member, or an inverse in split fp16
+TINY = 2.0**-28  # of its row's norm. A complex member with such an entry is let off too; a real one is not
 
 
 class Finding(NamedTuple):
@@ -79,12 +79,9 @@ def solve_measures(
     A: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor, family: str, seed: int
 ) -> Iterator[tuple]:
     """From A and the two factors of it."""
-    tiny = has_tiny_entries(A, theirs)
+    exempt = (has_tiny_entries(A, theirs) & A.is_complex()) | (family in NORMWISE_ONLY)
 
     def of_A(name: str, X: torch.Tensor, Y: torch.Tensor, B: torch.Tensor) -> Iterator[tuple]:
-        record = dispatch.last_record()
-        in_fp16 = record is not None and any(kernel.name == "split_tiles" for kernel in record.kernels)
-        exempt = (tiny & (A.is_complex() or in_fp16)) | (family in NORMWISE_ONLY)
         yield f"N of {name}", normwise_residuals(A, X, B), normwise_residuals(A, Y, B)
         yield f"R of {name}", residuals(A, X, B).masked_fill(exempt, 0), residuals(A, Y, B)
 

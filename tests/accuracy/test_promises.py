@@ -4,18 +4,18 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.tiers.configs import SCALED_AT_ANY_SIZE
 from tests.support import (
     DEVICE,
     GPU,
+    KERNEL_ROUTES,
     TRIANGULAR_ROUTES,
     assert_solution,
     each,
     needs_gpu,
     normal,
+    pairs_among_small_entries,
     running,
     spd,
-    with_configs,
 )
 from tools import search
 from tools.matrices import minus_product, normwise_residuals, promised_residual
@@ -42,6 +42,17 @@ def test_a_factor_that_decays_keeps_the_normwise_promise(tier, dtype, graded):
         results = dispatch.solve(A, identity), dispatch.cholesky_inverse(dispatch.cholesky(A))
     theirs = normwise_residuals(A, torch.cholesky_solve(identity, torch.linalg.cholesky(A)), identity).item()
     assert all(normwise_residuals(A, X, identity) <= promised_residual(theirs) for X in results)
+
+
+@each([route for route in KERNEL_ROUTES if route.dtype == torch.float32 and route.n > 32])
+def test_the_least_entries_that_keep_the_promise_for_each_entry(route):
+    A, identity = pairs_among_small_entries(route.n, 2.0**-18), torch.eye(route.n, device=DEVICE)
+    with route.running():
+        L = dispatch.cholesky(A)
+    with running(route.tier):
+        Z = dispatch.cholesky_inverse(L)
+    for M, X in zip(A, Z, strict=True):
+        assert_solution(M, X, identity, torch.cholesky_inverse(torch.linalg.cholesky(M)))
 
 
 @each(TRIANGULAR_ROUTES)
@@ -108,17 +119,6 @@ def test_the_search_holds_a_solve_to_r_unless_an_entry_is_tiny(entry, promised, 
     monkeypatch.setattr(dispatch, "cholesky_inverse", lambda L: honest(L) + 1e-18 * (1 - torch.eye(2, device=DEVICE)))
     exceeded = [found.measure for found in worst_findings("torch", [(1, 2)], A.dtype) if found.share > 1]
     assert exceeded == ["R of the inverse"] * promised
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("configs, excused", [((), False), ((SCALED_AT_ANY_SIZE,), True)])
-def test_a_tiny_entry_excuses_a_real_inverse_only_in_split_fp16(configs, excused):
-    A = spd("wishart", 1, 260) + torch.eye(260, device=DEVICE)
-    A[0, 5, 0] = A[0, 0, 5] = 1e-12
-    L = torch.linalg.cholesky(A)
-    with running("gluon"), with_configs(*configs):
-        ours = {name: values.item() for name, values, _ in search.solve_measures(A, L, L, "near_identity", 0)}
-    assert [name for name, value in ours.items() if value == 0] == ["R of the inverse"] * excused
 
 
 def worst_findings(tier, shapes, dtype):

@@ -7,7 +7,19 @@ import torch
 
 import dispatch
 from dispatch.tiers.configs import SCALED_AT_ANY_SIZE
-from tests.support import DEVICE, GPU, Route, assert_solution, each, large, needs_gpu, normal, running, spd
+from tests.support import (
+    DEVICE,
+    GPU,
+    Route,
+    assert_solution,
+    each,
+    large,
+    needs_gpu,
+    normal,
+    pairs_among_small_entries,
+    running,
+    spd,
+)
 from tools.matrices import FAMILIES
 
 
@@ -75,6 +87,25 @@ def test_the_inverse_in_place_and_in_any_units(route, upper):
         Z = dispatch.cholesky_inverse(factor, upper, out=factor)
     assert torch.equal(Z, Z.mT)
     assert_solution(L.double() @ L.double().mT, Z, torch.eye(route.n, device=DEVICE), torch.cholesky_inverse(L))
+
+
+def nearly_independent(n):
+    """In unlike units. Off the diagonal, a tile's scale leaves the first member few digits, and the second none."""
+    A = normal(2, n, n).tril(-1) * torch.tensor([2.0**-22, 2.0**-42], device=DEVICE)[:, None, None]
+    units = torch.logspace(-3, 3, n, device=DEVICE)[:, None]
+    return (A + A.mT + torch.eye(n, device=DEVICE)) * units * units.mT
+
+
+@each(SCALED_ROUTES)
+@pytest.mark.parametrize(
+    "make", [nearly_independent, lambda n: pairs_among_small_entries(n, 2.0**-18)], ids=["alone", "pairs"]
+)
+def test_small_entries_keep_the_promise_for_each_entry(route, make):
+    L = torch.linalg.cholesky(make(route.n))
+    with route.running():
+        Z = dispatch.cholesky_inverse(L)
+    for M, X, theirs in zip(L.double() @ L.double().mT, Z, torch.cholesky_inverse(L), strict=True):
+        assert_solution(M, X, torch.eye(route.n, device=DEVICE), theirs)
 
 
 @each(SCALED_ROUTES + OTHER_GRADIENTS)
