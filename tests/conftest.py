@@ -17,7 +17,8 @@ pytest.register_assert_rewrite("tests.support", "tests.harness.soak_calls")
 
 
 # The parts of --trust, and how many processes of pytest each takes. The first five start processes of their own.
-PARTS = dict(memcheck=1, racecheck=1, initcheck=1, synccheck=1, soak=1, search=4, graphs=4, sizes=1, rest=12)
+PARTS = dict(memcheck=1, racecheck=1, initcheck=1, synccheck=1, soak=1)
+PARTS |= dict(search=4, graphs=4, sizes=1, compiler=8, rest=12)
 
 
 def pytest_addoption(parser):

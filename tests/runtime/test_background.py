@@ -15,6 +15,7 @@ from tests.support import GPU, SM, needs_gpu, python
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.part("compiler"),
     pytest.mark.skipif(SM < 80, reason="needs the Gluon tier"),
     pytest.mark.skipif(not GPU and bool(ctypes.util.find_library("cuda")), reason="a real driver hides the stand-in"),
 ]

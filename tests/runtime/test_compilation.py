@@ -13,6 +13,8 @@ from dispatch.runtime.compiler import variant_of
 from dispatch.tiers.configs import GluonConfig, default_config
 from tests.support import architectures, python
 
+pytestmark = pytest.mark.part("compiler")
+
 EITHER_DTYPE = {"one_a_lane", "eight_q4", "four_q4", "one_a_warp", "one_q4_128"}
 EITHER_DTYPE |= {"prepare", "ryuko_panel", "split_update"}
 HOPPER = {"hopper_panel", "hopper_update"}

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import python
 
+pytestmark = pytest.mark.part("compiler")
+
 CODE = """
 import json, re, sys, torch, triton
 real, triton.__version__ = triton.__version__, sys.argv[1]

@@ -16,6 +16,8 @@ from dispatch.ops.factor import plain_factor
 from dispatch.runtime import capabilities
 from tests.support import python
 
+pytestmark = pytest.mark.part("compiler")
+
 SHAPES = [(4096, 8), (4096, 16), (4096, 32), (4096, 64), (2048, 65), (2048, 72), (100, 128), (64, 256), (1, 16384)]
 RELEASES = ("3.6", "3.9")
 # The most bytes that a thread spills, on each of those releases. Any other kernel spills nothing.

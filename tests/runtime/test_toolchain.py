@@ -30,7 +30,7 @@ from dispatch.runtime.capabilities import Capabilities
 from dispatch.runtime.program import RESERVED, View, is_descriptor, memory_map
 from tests.support import ROOT, python
 
-pytestmark = pytest.mark.xdist_group("toolchain")  # so that one process makes `seen`
+pytestmark = [pytest.mark.part("compiler"), pytest.mark.xdist_group("toolchain")]  # one process makes `seen`
 
 STREAM = 77
 UNKNOWN = (9, 9)
