@@ -9,6 +9,7 @@ import dataclasses
 import inspect
 import io
 import json
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -19,7 +20,12 @@ from dispatch.cli import command_line
 from dispatch.runtime import capabilities
 from dispatch.tiers.configs import Setup
 from tests.support import assuming, python
-from tools import bench, steps, tune
+from tools import accuracy, bench, family, first_calls, likelihood, new_shapes, orders, steps, tune, whole_jobs
+
+RELEASED = Path(__file__).parent
+RELEASES = sorted(
+    (folder.name for folder in RELEASED.glob("*.*.*/")), key=lambda name: [int(part) for part in name.split(".")]
+)
 
 COMMANDS = {"python -m dispatch": command_line.main, "tools/bench.py": bench.main, "tools/tune.py": tune.main}
 
@@ -32,6 +38,18 @@ raise SystemExit(command_line.main(["--arch", "sm_90", "--json"]))
 """
 
 
+def saved(release, name):
+    """One of a release's JSON files. It has none if it had nothing to add to those of earlier releases."""
+    path = RELEASED / release / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def few_rows(results):
+    """Only every twelfth row of the square results is saved, since they would take most of the space."""
+    square = {name: each for name, each in results.items() if each.dim() > 1 and each.shape[-2] == each.shape[-1] > 12}
+    return results | {name: each[..., 3::12, :] for name, each in square.items()}
+
+
 def parameters_of(function):
     """Each one's name, kind and default."""
     return [
@@ -40,16 +58,32 @@ def parameters_of(function):
     ]
 
 
-def fields():
-    factored = dispatch.cholesky_ex(torch.eye(1))
-    record = dispatch.last_record()
+def builtin_bases(name):
+    """What an `except` or an `isinstance` may take a public class or constant for."""
+    value = getattr(dispatch, name)
+    bases = inspect.getmro(value if inspect.isclass(value) else type(value))
+    return [base.__name__ for base in bases if base.__module__ == "builtins"]
+
+
+def results():
+    """Of each function that returns a named tuple."""
+    A = torch.tensor([[4.0, 2.0], [2.0, 10.0]])
     return {
-        "cholesky_ex": list(factored._fields),
-        "solve_ex": list(dispatch.solve_ex(torch.eye(1), torch.eye(1))._fields),
-        "kernel": list(record.kernels[0]._fields),
-        "refusal": list(record.refusals[0]._fields),
-        "Record": [field.name for field in dataclasses.fields(record)],
+        "cholesky_ex": dispatch.cholesky_ex(A),
+        "solve_ex": dispatch.solve_ex(A, A),
+        "logdet_ex": dispatch.logdet_ex(A),
+        "gaussian_log_prob_ex": dispatch.gaussian_log_prob_ex(A, A[0]),
+        "pivoted_cholesky": dispatch.pivoted_cholesky(A),
+        "cholesky_update_ex": dispatch.cholesky_update_ex(A, A),
     }
+
+
+def fields():
+    dispatch.cholesky_ex(torch.eye(1))
+    record = dispatch.last_record()
+    tuples = results() | {"kernel": record.kernels[0], "refusal": record.refusals[0]}
+    named = {name: list(each._fields) for name, each in tuples.items()}
+    return named | {"Record": [field.name for field in dataclasses.fields(record)]}
 
 
 def schemas():
@@ -92,7 +126,37 @@ def steps_report():
     return json.loads(bench.as_json(bench.benchmark([step], "float32", None, "plain")))
 
 
-REPORTS = {"probe": probe_report, "bench": bench_report, "bench of steps": steps_report}
+def suite_report(suite, module, **smaller):
+    """With `smaller` in place of what gives the suite its sizes in that module, so that a GPU is quick too."""
+    with mock.patch.multiple(module, **smaller), torch.random.fork_rng():
+        return json.loads(bench.as_json(bench.report_for(["--suite", suite])))
+
+
+def report_of_cases(suite, *cases):
+    return suite_report(suite, bench, chosen_cases=lambda *_: cases)
+
+
+def jobs_report():
+    """The only job with a peer needs GPyTorch, so here another is its own peer."""
+    jobs = {job.name: job for job in whole_jobs.whole_jobs(small=True)}
+    job = jobs["cholesky_qr"]
+    return report_of_cases("jobs", job._replace(peer=("itself", job.build)), jobs["changing_batch"])
+
+
+REPORTS = {
+    "probe": probe_report,
+    "bench": bench_report,
+    "bench of steps": steps_report,
+    "bench of jobs": jobs_report,
+    "bench of new-shapes": lambda: report_of_cases("new-shapes", new_shapes.changing_jobs(small=True)[0]),
+    "bench of likelihood": lambda: report_of_cases("likelihood", likelihood.Likelihood(5, 12)),
+    "bench of pivoted": lambda: report_of_cases("pivoted", family.Pivoted(2, 12, 12)),
+    "bench of updates": lambda: report_of_cases("updates", family.Update(2, 12, 3)),
+    "bench of orders": lambda: suite_report("orders", bench, ORDERS=[9], SMALL_ORDERS=[9]),
+    "bench of replayed": lambda: suite_report("replayed", orders, REPLAYS={"float32": [(3, 8)]}),
+    "bench of accuracy": lambda: suite_report("accuracy", accuracy, ACCURACY_SHAPES=accuracy.SMALL_ACCURACY_SHAPES),
+    "bench of first-calls": lambda: suite_report("first-calls", first_calls, FIRST_CALLS=first_calls.SMALL_FIRST_CALLS),
+}
 JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
@@ -122,13 +186,19 @@ ORDERS = (1, 64, 65, 2047, 2048, 4095, 4096, 8191, 8192, 16383, 16384)
 ARCHITECTURES = ("cpu", "sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx1100")
 
 
+@contextlib.contextmanager
+def tracing_for(arch):
+    device = capabilities.describe("cpu") if arch == "cpu" else capabilities.of_arch(arch)
+    with assuming(Setup(device)), FakeTensorMode():
+        yield
+
+
 def orders_with_a_factor(arch):
     """For each kind of call, the `ORDERS` at which a tracer sees the factor as the operator's third result."""
-    device = capabilities.describe("cpu") if arch == "cpu" else capabilities.of_arch(arch)
     # The members of A, those of B, and B's columns. `refined_solve` looks at the columns that each matrix serves.
     systems = [(2, 2, 0), (2, 2, 1), (2, 2, 2), (1, 2, 1), (2, 2, 4), (2, 2, 5), (2, 2, 8), (2, 2, 9), (0, 0, 1)]
     calls = [("logdet", 2, 0, 0), ("solve", 2, 2, 1), *(("refined_solve", *system) for system in systems)]
-    with assuming(Setup(device)), FakeTensorMode():
+    with tracing_for(arch):
         return {
             f"{name} {dtype} {sizes}": [n for n in ORDERS if returns_factor(name, dtype, n, *sizes)]
             for name, *sizes in calls
@@ -143,3 +213,29 @@ def returns_factor(name, dtype, n, matrices, members, columns):
     assert (info.shape, info.dtype, L.dtype) == ((matrices,), torch.int32, dtype)
     assert L.shape in (A.shape, (matrices, 0, 0))
     return L.shape == A.shape
+
+
+def kept_shapes(arch):
+    """What the other operators return after `info` for the backward pass, as a tracer sees it at a few orders."""
+    with tracing_for(arch):
+        found = {f"{dtype} {n}": kept_at(dtype, n) for dtype in (torch.float32, torch.float64) for n in (64, 65, 16384)}
+    return {name: {case: kept[name] for case, kept in found.items()} for name in next(iter(found.values()))}
+
+
+def kept_at(dtype, n):
+    A, B = torch.empty(2, n, n, dtype=dtype), torch.empty(2, n, 1, dtype=dtype)
+    x, sizes, operators = B[..., 0], torch.empty(2, dtype=torch.int64), torch.ops.gluon_cholesky
+
+    def gaussian(A, sizes, inverts):
+        return operators.gaussian_log_prob(A, x, sizes, "gaussian_log_prob", inverts, False, None)
+
+    calls = {
+        "logdet_ex": operators.logdet_ex(A, None),
+        "ragged_logdet": operators.ragged_logdet(A, sizes, "logdet", None),
+        "ragged_solve": operators.ragged_solve(A, B, sizes, "solve", "fast", None),
+        "gaussian_log_prob": gaussian(A, None, False),
+        "gaussian_log_prob that inverts": gaussian(A, None, True),
+        "gaussian_log_prob that inverts, with sizes": gaussian(A, sizes, True),
+        "gaussian_log_prob that inverts, of a shared A": gaussian(A[0], None, True),
+    }
+    return {name: [list(kept.shape) for kept in results[2:]] for name, results in calls.items()}
