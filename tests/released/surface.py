@@ -45,9 +45,9 @@ def saved(release, name):
 
 
 def few_rows(results):
-    """Only every twelfth row of the square results is saved, since they would take most of the space."""
+    """Of the square results, which would take most of the space, only the last row and every twelfth before it."""
     square = {name: each for name, each in results.items() if each.dim() > 1 and each.shape[-2] == each.shape[-1] > 12}
-    return results | {name: each[..., 3::12, :] for name, each in square.items()}
+    return results | {name: each[..., (each.shape[-1] - 1) % 12 :: 12, :] for name, each in square.items()}
 
 
 def parameters_of(function):
