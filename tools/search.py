@@ -30,7 +30,7 @@ SHAPES = [
 ]  # fmt: skip
 COLUMNS = (2, 64)  # for the kernels that take few, and many
 RANKS = (1, 4, 16, 100)  # of updates
-# If A or its factor has entries that vanish beside their row, R is promised only for a triangle. These families do.
+# If A or its factor has entries that vanish beside their row, R is bounded only for a triangle. These families do.
 NORMWISE_ONLY = ("decay", "integers")
 TINY = 2.0**-28  # of its row's norm. A complex member with such an entry is let off too; a real one is not
 
@@ -92,6 +92,9 @@ def solve_measures(
             solvers: tuple[Callable[..., torch.Tensor], ...] = dispatch.solve_triangular, torch.linalg.solve_triangular
             X, Y = (solver(T, B, upper=upper) for solver in solvers)
             yield "R of solve_triangular", residuals(T, X, B), residuals(T, Y, B)
+        B = A[..., -columns:].contiguous()  # so X is nearly all zeros, and only N is promised
+        X, Y = dispatch.solve(A, B), torch.cholesky_solve(B, theirs)
+        yield "N of solve", normwise_residuals(A, X, B), normwise_residuals(A, Y, B)
     identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)
     yield from of_A("the inverse", dispatch.cholesky_inverse(ours), torch.cholesky_inverse(theirs), identity)
 

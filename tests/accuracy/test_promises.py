@@ -44,6 +44,20 @@ def test_a_factor_that_decays_keeps_the_normwise_promise(tier, dtype, graded):
     assert all(normwise_residuals(A, X, identity) <= promised_residual(theirs) for X in results)
 
 
+@TIERS
+@DTYPES
+def test_a_solution_with_zeros_keeps_the_normwise_promise(tier, dtype):
+    """|L| |Lᵀ| is far above |A| here, and X picks single entries of both. So R can exceed its bound."""
+    A = (normal(8, 40, 40).to(dtype) * 2.0**-12).tril(-1)
+    A[:, 1:, 0] = 0.13 + normal(8, 39, seed=1) / 256
+    A = A + A.mT + torch.eye(40, dtype=dtype, device=DEVICE)
+    B = A[..., 1:2].contiguous()
+    with running(tier):
+        results = dispatch.solve(A, B), dispatch.cholesky_solve(B, dispatch.cholesky(A))
+    theirs = normwise_residuals(A, torch.cholesky_solve(B, torch.linalg.cholesky(A)), B).max().item()
+    assert all(normwise_residuals(A, X, B).max() <= promised_residual(theirs) for X in results)
+
+
 @each([route for route in KERNEL_ROUTES if route.dtype == torch.float32 and route.n > 32])
 def test_the_least_entries_that_keep_the_promise_for_each_entry(route):
     A, identity = pairs_among_small_entries(route.n, 2.0**-18), torch.eye(route.n, device=DEVICE)

@@ -20,7 +20,7 @@ from tests.support import (
     running,
     spd,
 )
-from tools.matrices import FAMILIES
+from tools.matrices import FAMILIES, normwise_residuals, promised_residual
 
 
 class ScaledRoute(Route):
@@ -106,6 +106,19 @@ def test_small_entries_keep_the_promise_for_each_entry(route, make):
         Z = dispatch.cholesky_inverse(L)
     for M, X, theirs in zip(L.double() @ L.double().mT, Z, torch.cholesky_inverse(L), strict=True):
         assert_solution(M, X, torch.eye(route.n, device=DEVICE), theirs)
+
+
+@each(SCALED_ROUTES)
+def test_small_entries_in_a_tile_with_a_large_one_keep_the_normwise_promise(route):
+    """Two variables are nearly the same. Their entry of L⁻¹ sets its tile's scale, so R exceeds its bound."""
+    identity = torch.eye(route.n, device=DEVICE)
+    L = ((1.5 + normal(1, route.n, route.n).abs() / 16) * 2.0**-18).tril(-1) + identity
+    L[0, 200, 5], L[0, 200, 200] = 0.99999, 0.0045
+    with route.running():
+        Z = dispatch.cholesky_inverse(L)
+    A = L.double() @ L.double().mT
+    ours, theirs = (normwise_residuals(A, X, identity).item() for X in (Z, torch.cholesky_inverse(L)))
+    assert ours <= promised_residual(theirs)
 
 
 @each(SCALED_ROUTES + OTHER_GRADIENTS)
