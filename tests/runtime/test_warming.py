@@ -25,7 +25,7 @@ from dispatch.tiers.configs import Setup
 from tests.support import H100, ROOT, assuming, python
 from tools import jobs, likelihood, steps, whole_jobs
 
-pytestmark = [pytest.mark.slow, pytest.mark.part("compiler")]
+pytestmark = [pytest.mark.slow, pytest.mark.part("compiler"), pytest.mark.xdist_group("warming")]  # one makes `found`
 
 # Each route and each alignment, mostly at other orders than those that `--warm` lists.
 ORDERS = [1, 3, 8, 11, 16, 20, 31, 32, 50, 64, 100, 208, 258, 500, 777, 1024, 2050, 2304, 3076, 7372, 11008, 20001]
