@@ -89,9 +89,13 @@ def test_the_inverse_in_place_and_in_any_units(route, upper):
     assert_solution(L.double() @ L.double().mT, Z, torch.eye(route.n, device=DEVICE), torch.cholesky_inverse(L))
 
 
-def nearly_independent(n):
-    """In unlike units. Off the diagonal, a tile's scale leaves the first member few digits, and the second none."""
-    A = normal(2, n, n).tril(-1) * torch.tensor([2.0**-22, 2.0**-42], device=DEVICE)[:, None, None]
+def nearly_independent(n, least=1.0):
+    """In unlike units. Off the diagonal, a tile's scale leaves the first member few digits, and the second none.
+
+    A member's entries there are at least `least` times their spread.
+    """
+    noise = normal(2, n, n)
+    A = (noise + least * noise.sign()).tril(-1) * torch.tensor([2.0**-22, 2.0**-42], device=DEVICE)[:, None, None]
     units = torch.logspace(-3, 3, n, device=DEVICE)[:, None]
     return (A + A.mT + torch.eye(n, device=DEVICE)) * units * units.mT
 
@@ -108,16 +112,24 @@ def test_small_entries_keep_the_promise_for_each_entry(route, make):
         assert_solution(M, X, torch.eye(route.n, device=DEVICE), theirs)
 
 
-@each(SCALED_ROUTES)
-def test_small_entries_in_a_tile_with_a_large_one_keep_the_normwise_promise(route):
-    """Two variables are nearly the same. Their entry of L⁻¹ sets its tile's scale, so R exceeds its bound."""
-    identity = torch.eye(route.n, device=DEVICE)
-    L = ((1.5 + normal(1, route.n, route.n).abs() / 16) * 2.0**-18).tril(-1) + identity
+def with_a_near_duplicate(n):
+    """Two variables are nearly the same, and their entry of L⁻¹ sets the scale of a tile of small ones."""
+    L = ((1.5 + normal(1, n, n).abs() / 16) * 2.0**-18).tril(-1) + torch.eye(n, device=DEVICE)
     L[0, 200, 5], L[0, 200, 200] = 0.99999, 0.0045
+    return L
+
+
+@each(SCALED_ROUTES)
+@pytest.mark.parametrize(
+    "make", [with_a_near_duplicate, lambda n: torch.linalg.cholesky(nearly_independent(n, 0))], ids=["tied", "spread"]
+)
+def test_small_entries_of_unlike_sizes_keep_the_normwise_promise(route, make):
+    """R exceeds its bound here, for the second input only on real tensor cores."""
+    L, identity = make(route.n), torch.eye(route.n, device=DEVICE)
     with route.running():
         Z = dispatch.cholesky_inverse(L)
     A = L.double() @ L.double().mT
-    ours, theirs = (normwise_residuals(A, X, identity).item() for X in (Z, torch.cholesky_inverse(L)))
+    ours, theirs = (normwise_residuals(A, X, identity).max().item() for X in (Z, torch.cholesky_inverse(L)))
     assert ours <= promised_residual(theirs)
 
 

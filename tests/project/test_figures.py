@@ -1,6 +1,7 @@
 """Measuring the manual's figures, and writing them into its pages."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -48,8 +49,8 @@ def test_measuring_goes_on_after_a_failure(small, tmp_path, capsys):
     assert capsys.readouterr().out.endswith(" s\nFailed: broken\n")
 
 
-def test_measuring_refuses_an_unknown_name_and_a_cpu(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+@mock.patch.object(torch.cuda, "is_available", lambda: False)  # `monkeypatch` would outlast `shared_gpu`
+def test_measuring_refuses_an_unknown_name_and_a_cpu(capsys):
     for arguments, text in (["gird"], "no report named 'gird'"), ([], "need a GPU"):
         with pytest.raises(SystemExit, match="2"):
             figures.main(arguments)
