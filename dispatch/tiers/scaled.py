@@ -17,10 +17,10 @@ from torch import Tensor
 from dispatch.runtime.program import Launch
 from dispatch.tiers.blocked import Triangle, halves, width
 from dispatch.tiers.portable import Portable
+from triton_kernels.cholesky.diagonal_tiles import launch_add_diagonal_tiles
 from triton_kernels.cholesky.identity import launch_upper_identity
 from triton_kernels.cholesky.product import launch_product
 from triton_kernels.cholesky.sheet_product import SheetProduct, Terms
-from triton_kernels.cholesky.sheet_remainders import launch_add_remainders
 from triton_kernels.cholesky.sheets import Sheets, launch_compare_scales, launch_row_scales, launch_split, tiles_of
 from triton_kernels.cholesky.update import launch_update
 
@@ -112,7 +112,7 @@ def scaled_inverse(tier: Portable, U: Tensor, Z: Tensor) -> Generator[Launch, No
     yield from factor.solve(V, factor.all, upper_b=True)
     yield factor.split_triangle(V, (sheets.sizes, sheets.ones), 0)
     yield factor.triangle_product(Z, (sheets.reciprocals, sheets.reciprocals), "mirrored")
-    yield launch_add_remainders(Z, V, sheets)
+    yield launch_add_diagonal_tiles(Z, V, tier.dot_arithmetic)
     return V
 
 

@@ -128,6 +128,8 @@ def consumer(
     for count in range(task.count):
         k = task.first + task.direction * count
         unscale = gl.load(LEFT + k) * gl.load(RIGHT + k)
+        if PART == "mirrored":  # the product of two diagonal tiles is left out
+            unscale = gl.where(k == task.i + OWN, 0.0, unscale)
         for step in range(STEPS):
             stage = consumer_wait(ring, count * STEPS + step)
             left = operand_at(ring.buffers, stage * BUFFERS + 2 * (1 + OWN), 2)

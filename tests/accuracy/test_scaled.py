@@ -7,6 +7,7 @@ import torch
 
 import dispatch
 from dispatch.tiers.configs import SCALED_AT_ANY_SIZE
+from tests.harness import tensor_cores
 from tests.support import (
     DEVICE,
     GPU,
@@ -20,6 +21,7 @@ from tests.support import (
     running,
     spd,
 )
+from tools.hard_matrices import hard_batch
 from tools.matrices import FAMILIES, normwise_residuals, promised_residual
 
 
@@ -100,16 +102,22 @@ def nearly_independent(n, least=1.0):
     return (A + A.mT + torch.eye(n, device=DEVICE)) * units * units.mT
 
 
+SMALL_ENTRIES = {
+    "alone": nearly_independent,
+    "spread": lambda n: nearly_independent(n, 0),
+    "pairs": lambda n: pairs_among_small_entries(n, 2.0**-18),
+    "searched": lambda n: hard_batch("pair", 7, 390, torch.float32, DEVICE)[0][5:],  # the search's worst
+}
+
+
 @each(SCALED_ROUTES)
-@pytest.mark.parametrize(
-    "make", [nearly_independent, lambda n: pairs_among_small_entries(n, 2.0**-18)], ids=["alone", "pairs"]
-)
+@pytest.mark.parametrize("make", SMALL_ENTRIES.values(), ids=SMALL_ENTRIES)
 def test_small_entries_keep_the_promise_for_each_entry(route, make):
     L = torch.linalg.cholesky(make(route.n))
-    with route.running():
+    with route.running(), tensor_cores.modelled():
         Z = dispatch.cholesky_inverse(L)
     for M, X, theirs in zip(L.double() @ L.double().mT, Z, torch.cholesky_inverse(L), strict=True):
-        assert_solution(M, X, torch.eye(route.n, device=DEVICE), theirs)
+        assert_solution(M, X, torch.eye(len(M), device=DEVICE), theirs)
 
 
 def with_a_near_duplicate(n):
@@ -120,12 +128,9 @@ def with_a_near_duplicate(n):
 
 
 @each(SCALED_ROUTES)
-@pytest.mark.parametrize(
-    "make", [with_a_near_duplicate, lambda n: torch.linalg.cholesky(nearly_independent(n, 0))], ids=["tied", "spread"]
-)
-def test_small_entries_of_unlike_sizes_keep_the_normwise_promise(route, make):
-    """R exceeds its bound here, for the second input only on real tensor cores."""
-    L, identity = make(route.n), torch.eye(route.n, device=DEVICE)
+def test_small_entries_of_unlike_sizes_keep_the_normwise_promise(route):
+    """R exceeds its bound here."""
+    L, identity = with_a_near_duplicate(route.n), torch.eye(route.n, device=DEVICE)
     with route.running():
         Z = dispatch.cholesky_inverse(L)
     A = L.double() @ L.double().mT

@@ -223,20 +223,25 @@ def tma_load(descriptor, corner, barrier, buffer):
     MBarrier.signal(barrier, 0, -buffer.array.nbytes)
 
 
+def float32_sums(a, b, total):
+    """`tensor_cores` can put an H100's in their place."""
+    return total + a.to(gl.float32) @ b.to(gl.float32)
+
+
 def mma_v2(a, b, total, input_precision=None):
     """In float64 the total is rounded once a column. TF32 operands lose their last 13 bits."""
     if input_precision == "tf32":
         a, b = ((operand.view("i4") & -0x2000).view("f4") for operand in (a, b))
     if total.dtype != "f8":
-        return total + a.to(gl.float32) @ b.to(gl.float32)
+        return value(float32_sums(a, b, total))
     for k in range(len(b)):
         total = total + a[:, k, None] * b[k]
     return total
 
 
 def warpgroup_mma(a, b, total, use_acc=True, is_async=False):
-    product = mma_v2(value(a.array), value(b.array), np.zeros_like(total), "tf32" if a.dtype == gl.float32 else None)
-    return total + product if use_acc else product
+    total = total if use_acc else np.zeros_like(total)
+    return mma_v2(value(a.array), value(b.array), total, "tf32" if a.dtype == gl.float32 else None)
 
 
 def warp_specialize(partitions, warps, registers):

@@ -5,6 +5,8 @@
     "mirrored"      P's upper triangle, and its mirror image        from j on, since `right` is upper triangular
     "halved"        that triangle with half its diagonal, and zeros below
 
+"mirrored" leaves out the product of two diagonal tiles, for which `diagonal_tiles` has the reason and the kernel.
+
 Each step takes three fp16 products, which start from zero because tensor cores round their sums toward zero. The sum
 runs toward `right`'s diagonal, where its largest terms are, so that the many small ones are not lost.
 """
@@ -57,7 +59,7 @@ def sheet_product(
     i, j = block.top + i, block.left + (block.across - 1 - j if PART == "subtracted" else j)  # the longest sums first
     if (PART == "subtracted" or i <= j) and (SKIPPED is None or tl.load(SKIPPED + member) == 0):
         tiles, left, right = tl.cdiv(n, TILE), terms.left + member, terms.right + member
-        begin = terms.begin if PART == "subtracted" else j
+        begin = terms.begin if PART == "subtracted" else tl.maximum(j, i + 1) if PART == "mirrored" else j
         end = tl.where(terms.upper_b != 0, tl.minimum(terms.end, j + 1), terms.end)
         rows, columns = i * TILE + tl.arange(0, TILE)[:, None], j * TILE + tl.arange(0, TILE)[None, :]
         low = tiles * (TILE * STEP)
