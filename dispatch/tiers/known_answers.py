@@ -96,6 +96,7 @@ KINDS: dict[str, Callable[[Arguments], list[Kind]]] = {
     "hopper_product": lambda given: [of_warpgroup("tf32")],
     "hopper_sheet_product": lambda given: [of_warpgroup("full")],
     "sheet_product": lambda given: [Kind("dot", torch.float32, "fp16")],
+    "add_diagonal_tiles": lambda given: [of_dot(given, "Z")],
     **dict.fromkeys(("solve_q4", "gaussian_q4", "gaussian_gradient_q4"), of_held_factor),
     "tile_solve": lambda given: [Kind("unscaled_product", given["X"].dtype, "full", (1, 1))],
     "complex_tile_solve": lambda given: [Kind("unscaled_product", given["X"].dtype, "full", (1, 1))],

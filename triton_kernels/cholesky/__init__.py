@@ -7,7 +7,7 @@ Launch boundaries order the work. A factorization is `factor_column` for each 32
     shared parts         strided, ragged, rounding, numbers, lane_rows, pivots, dependent_launch
     factor               block, column, strips, packed, packed_update, update
     solve                tiny, substitution, elimination, residual
-    inverse, gradients   identity, product, gradient, sheets, sheet_product
+    inverse, gradients   identity, product, gradient, sheets, sheet_product, diagonal_tiles
     log-density          gaussian, gaussian_steps
     complex matrices     complex_product, complex_finish
     pivoted_cholesky     pivoted
