@@ -95,8 +95,8 @@ def test_a_table_tells_runs_and_cards_apart(root):
     one, other = manual.load_reports(root).values()
     assert "in one run" in tables.source([one, other], commands=False)
     assert "in 2 runs" in tables.source([one, other | {"run": "another"}], commands=False)
-    mixed = tables.source([one, other | {"device": "NVIDIA H200"}], commands=False)
-    assert mixed.index(one["command"]) < mixed.index("NVIDIA H200") < mixed.index(other["command"])
+    mixed = tables.source([one, other | {"device": "Another card"}], commands=False)
+    assert mixed.index(one["command"]) < mixed.index("Another card") < mixed.index(other["command"])
 
 
 def test_the_score_against_a_peer():
